@@ -1,0 +1,51 @@
+"""Closing an operation to senders: by giving up on it, or by undoing it."""
+
+from temporal_once.errors import OperationConflict
+from temporal_once.rules.proof import ask_a_person, flag_overdue
+from temporal_once.rules.record import (
+    REFUSED,
+    Change,
+    Concern,
+    Policy,
+    Record,
+    ReviewKind,
+    Sealed,
+    State,
+    move,
+)
+
+
+def void(
+    record: Record, policy: Policy, because: str, payloads: tuple[Sealed, ...] = ()
+) -> Change | None:
+    """Close an operation that nobody has applied, so that no straggler can send it."""
+    if record.state is not State.OPEN:
+        return None
+    detail = {"because": because}
+    return move(record, policy, "voided", State.VOIDED, detail=detail, payloads=payloads)
+
+
+def close_for_undo(record: Record, policy: Policy, undo: str) -> Change | None:
+    """Mark the record. From here on `move` turns open into voided, and succeeded into undoing."""
+    if record.undo == undo:
+        return None
+    if record.undo:
+        raise OperationConflict(
+            f"{record.name} {record.id} already has the undo {record.undo}, and an operation is "
+            "undone once at most. Call that undo, or settle its review."
+        )
+    return move(
+        record, policy, "closed_by_undo", record.state, {"undo": undo}, detail={"undo": undo}
+    )
+
+
+def follow_undo(record: Record, policy: Policy, undo: Record | None) -> Change | None:
+    """Bring an `undoing` record into line with the record of its undo."""
+    if record.state is not State.UNDOING:
+        return None
+    if undo and undo.state is State.SUCCEEDED:
+        return move(record, policy, "undone", State.UNDONE, detail={"undo": undo.id})
+    if undo and undo.state in REFUSED:
+        summary = f"The effect still stands: its undo, {undo.name} {undo.id}, was {undo.state}."
+        return ask_a_person(record, policy, Concern(ReviewKind.UNDO_FAILED, summary))
+    return flag_overdue(record, policy)

@@ -1,0 +1,171 @@
+"""What a status query's answer proves, and when an operation in doubt may be sent again."""
+
+import math
+from enum import StrEnum
+
+from msgspec import Struct
+
+from temporal_once.rules.record import (
+    SETTLED,
+    UNANSWERED,
+    Change,
+    Concern,
+    Policy,
+    Record,
+    ReviewKind,
+    Sealed,
+    State,
+    move,
+)
+from temporal_once.rules.sending import Ending, conclude
+
+# The share of a provider's dedupe window that is left unused, for requests still in transit.
+_WINDOW_MARGIN = 0.1
+
+
+class Said(StrEnum):
+    APPLIED = "applied"
+    DECLINED = "declined"
+    NOT_FOUND = "not_found"
+    PENDING = "pending"
+    NEEDS_REVIEW = "needs_review"
+    ERROR = "error"
+
+
+class Answer(Struct, frozen=True):
+    said: Said
+    ending: Ending | None = None  # for APPLIED and DECLINED
+    evidence: Sealed | None = None  # for NEEDS_REVIEW
+    error: str | None = None
+
+
+_ABSENCE = (Said.NOT_FOUND, Said.DECLINED)
+
+
+def expire(record: Record, policy: Policy) -> Change | None:
+    """A lease that ran out leaves the operation in doubt."""
+    if record.state is State.RUNNING and stopped_for(record) >= 0:
+        return move(record, policy, "lease_expired", State.IN_DOUBT, {"owner": None, "doubt": True})
+    return None
+
+
+def stopped_for(record: Record) -> float:
+    """How long the last sender had been stopped at the time of reading; negative if it had not."""
+    return math.inf if record.stops_at is None else record.read_at - record.stops_at
+
+
+def proof_in(record: Record, policy: Policy) -> float:
+    """How long after the reading a query must begin for its "not found" to count."""
+    return math.inf if policy.absent_after is None else policy.absent_after - stopped_for(record)
+
+
+def weigh(record: Record, policy: Policy, asked: Record, answer: Answer) -> Change | None:
+    """What follows from the answer to a query that began after `asked` was read."""
+    if record.generation != asked.generation:
+        return None
+    if answer.said is Said.APPLIED and answer.ending:
+        if record.state in UNANSWERED or record.state is State.OPEN:
+            return conclude(record, policy, "found_applied", answer.ending)
+        return _applied_after_refusal(record, policy, answer.ending)
+    if record.state not in UNANSWERED:
+        return None
+    if answer.said is Said.PENDING and not record.witnessed:
+        return move(record, policy, "found_pending", record.state, {"witnessed": True})
+    # The other answers describe a moment, and work in progress looks like partial work.
+    if record.revision != asked.revision or asked.state is not State.IN_DOUBT:
+        return None
+    if answer.said is Said.NEEDS_REVIEW:
+        concern = Concern(ReviewKind.AMBIGUOUS, "The status query asked for a review.")
+        return ask_a_person(record, policy, concern, answer.evidence)
+    if answer.said not in _ABSENCE or proof_in(asked, policy) > 0:
+        return None
+    if answer.ending:
+        return conclude(record, policy, "found_declined", answer.ending)
+    if not record.witnessed:
+        return release(record, policy, "found_absent")
+    if record.review in (None, ReviewKind.OVERDUE):
+        summary = "The provider showed signs of this operation, and now does not find it."
+        return ask_a_person(record, policy, Concern(ReviewKind.CONTRADICTION, summary))
+    return None
+
+
+def _applied_after_refusal(record: Record, policy: Policy, ending: Ending) -> Change | None:
+    if record.state not in (State.VOIDED, State.DECLINED):
+        return None
+    summary = "The status query found an effect after the operation was closed as not applied."
+    opens = (Concern(ReviewKind.LATE_EFFECT, summary),)
+    return move(record, policy, "found_applied", record.state, evidence=ending.payload, opens=opens)
+
+
+def release(record: Record, policy: Policy, event: str) -> Change:
+    """Nothing was applied: open the operation to senders again."""
+    fields = {"owner": None, "doubt": False, "witnessed": False, "may_resend": True}
+    return move(record, policy, event, State.OPEN, fields)
+
+
+def resend_for(record: Record, policy: Policy, answer: Answer | None) -> float:
+    """For how long after the reading a sender may run without proof of absence. 0: not at all."""
+    if record.state is not State.IN_DOUBT or record.undo or stopped_for(record) < 0:
+        return 0
+    if record.witnessed or not record.may_resend:
+        return 0
+    if answer is not None and answer.said not in _ABSENCE:
+        return 0
+    if policy.dedupes_for is not None and record.claimed_at is not None:
+        margin = max(policy.absent_after or 0, policy.dedupes_for * _WINDOW_MARGIN)
+        left = record.claimed_at + policy.dedupes_for - margin - record.read_at
+        if left > 0:
+            return left
+    return math.inf if policy.resend_blind and policy.absent_after is None else 0
+
+
+def escalate(
+    record: Record, policy: Policy, answer: Answer | None, will_resend: bool
+) -> Change | None:
+    """Open a review if waiting cannot settle the operation, or has not done so in time."""
+    hopeless = (
+        record.state is State.IN_DOUBT
+        and policy.absent_after is None
+        and not will_resend
+        and (answer is None or answer.said in _ABSENCE)
+    )
+    if hopeless and record.review in (None, ReviewKind.OVERDUE):
+        summary = (
+            "The status query found no effect, but its declaration says that this is never proof."
+            if answer
+            else "An attempt's outcome is unknown, and the operation has no status query."
+        )
+        return ask_a_person(record, policy, Concern(ReviewKind.NO_PROOF, summary))
+    return flag_overdue(record, policy)
+
+
+def unsettled_for(record: Record) -> float:
+    since = record.updated_at if record.state is State.UNDOING else record.claimed_at
+    return record.read_at - (since or record.updated_at)
+
+
+def flag_overdue(record: Record, policy: Policy) -> Change | None:
+    if record.state in SETTLED or record.review or unsettled_for(record) < policy.review_after:
+        return None
+    summary = f"Still {record.state} after {policy.review_after:g} seconds."
+    return ask_a_person(record, policy, Concern(ReviewKind.OVERDUE, summary))
+
+
+def ask_a_person(
+    record: Record, policy: Policy, concern: Concern, evidence: Sealed | None = None
+) -> Change | None:
+    if record.review == concern.kind:
+        return None
+    # After partial work or several matches, a later "not found" cannot be the whole truth.
+    fields = {"witnessed": record.witnessed or concern.kind is ReviewKind.AMBIGUOUS}
+    detail = {"kind": concern.kind.value}
+    return move(
+        record,
+        policy,
+        "review_opened",
+        record.state,
+        fields,
+        detail=detail,
+        evidence=evidence,
+        opens=(concern,),
+    )

@@ -1,0 +1,232 @@
+"""What a sender may write: its claim, renewals, checkpoints and how its attempt ended."""
+
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from temporal_once.errors import InvalidRequest, OutcomeUnknown
+from temporal_once.rules.record import (
+    APPLIED,
+    REFUSED,
+    Change,
+    Concern,
+    Policy,
+    Record,
+    ReviewKind,
+    Sealed,
+    State,
+    move,
+)
+
+MAX_CHECKPOINTS = 100
+
+
+class Ended(StrEnum):
+    SUCCEEDED = "succeeded"
+    DECLINED = "declined"
+    NOT_SENT = "not_sent"
+    UNKNOWN = "unknown"
+
+
+class Ending(Struct, frozen=True, gc=False):
+    """How a body ended. `payload` is its sealed result or refusal."""
+
+    how: Ended
+    payload: Sealed | None = None
+    detail: dict[str, Any] | None = None
+    undeliverable: str | None = None  # why a result cannot reach the caller
+    same_as_stored: bool = False  # the record already holds a result of the same meaning
+
+
+def claim(
+    record: Record,
+    policy: Policy,
+    token: int,
+    lease: float,
+    caller: Record,
+    detail: dict[str, Any],
+    payloads: tuple[Sealed, ...],
+) -> Change:
+    """Take the lease on an `open` record, or on one in doubt that may be sent again."""
+    fields = {
+        "owner": token,
+        "sends": record.sends + 1,
+        "namespace": caller.namespace,
+        "task_queue": caller.task_queue,
+        "workflow_id": caller.workflow_id,
+    }
+    event = "resent" if record.doubt else "claimed"
+    return move(
+        record,
+        policy,
+        event,
+        State.RUNNING,
+        fields,
+        detail=detail,
+        stops_in=lease,
+        payloads=payloads,
+    )
+
+
+def adopt(blank: Record, policy: Policy, payloads: tuple[Sealed, ...]) -> Change:
+    """Record a retry whose earlier attempts ran unguarded, and so never carried our id."""
+    concern = Concern(
+        ReviewKind.ADOPTION,
+        "This is a retry of an activity scheduled before it was guarded. An earlier attempt may "
+        "have had its effect under another reference.",
+    )
+    fields = {"sends": 1, "doubt": True, "witnessed": True, "may_resend": False}
+    return move(
+        blank,
+        policy,
+        "adopted",
+        State.IN_DOUBT,
+        fields,
+        stops_in=0,
+        payloads=payloads,
+        opens=(concern,),
+    )
+
+
+def holds(record: Record, token: int | None) -> bool:
+    return record.state is State.RUNNING and record.owner == token
+
+
+def renew(record: Record, policy: Policy, claimed: Record, lease: float) -> Change | None:
+    """Extend a lease. A thread that lost its lease and runs on still holds off proof of absence."""
+    lingering = record.state is State.IN_DOUBT and record.generation == claimed.generation
+    if holds(record, claimed.owner) or lingering:
+        return move(record, policy, None, record.state, stops_in=lease)
+    return None
+
+
+def checkpoints(record: Record) -> dict[str, bytes]:
+    return msgpack.decode(record.checkpoints, type=dict[str, bytes]) if record.checkpoints else {}
+
+
+def checkpoint(
+    record: Record, policy: Policy, claimed: Record, name: str, value: Sealed
+) -> Change | None:
+    """Store a checkpoint unless the generation has one of that name: the first write wins."""
+    if not holds(record, claimed.owner):
+        raise OutcomeUnknown(f"This attempt has lost its lease on {record.name} {record.id}.")
+    stored = checkpoints(record)
+    if name in stored:
+        return None
+    if len(stored) >= MAX_CHECKPOINTS:
+        raise InvalidRequest(
+            f"An operation has at most {MAX_CHECKPOINTS} checkpoints. Split {record.name} into "
+            "several operations."
+        )
+    fields = {"checkpoints": msgpack.encode(stored | {name: value.inline})}
+    detail = {"name": name}
+    return move(
+        record, policy, "checkpoint", record.state, fields, detail=detail, payloads=(value,)
+    )
+
+
+def conclude(
+    record: Record,
+    policy: Policy,
+    event: str,
+    ending: Ending,
+    owner: int | None = None,
+    opens: tuple[Concern, ...] = (),
+) -> Change:
+    """Store a known outcome, whoever learned it."""
+    payload = ending.payload
+    if ending.undeliverable:
+        opens += (Concern(ReviewKind.UNDELIVERABLE, ending.undeliverable),)
+    fields = {
+        "owner": owner,
+        "doubt": False,
+        "result": payload.inline if payload else None,
+        "result_size": payload.size if payload else 0,
+    }
+    return move(
+        record,
+        policy,
+        event,
+        State.SUCCEEDED if ending.how is Ended.SUCCEEDED else State.DECLINED,
+        fields,
+        detail=ending.detail,
+        payloads=(payload,) if payload else (),
+        opens=opens,
+    )
+
+
+def finish(record: Record, policy: Policy, claimed: Record, ending: Ending) -> Change | None:
+    """Record how the attempt that wrote `claimed` ended. None if that is recorded already."""
+    owner, how = claimed.owner, ending.how
+    if record.owner != owner:
+        return _finish_late(record, policy, claimed, ending)
+    if record.state is not State.RUNNING:
+        return None
+    # A refusal or an unsent request speaks for this attempt only, never for an earlier one.
+    if how is Ended.SUCCEEDED or (how is Ended.DECLINED and not record.doubt):
+        return conclude(record, policy, how.value, ending, owner)
+    if how is Ended.NOT_SENT and not (record.doubt or record.witnessed):
+        return move(record, policy, how.value, State.OPEN, detail=ending.detail, stops_in=0)
+    # Sending again would only repeat the refusal, and restart the wait for proof each time.
+    fields = {"doubt": True, "may_resend": record.may_resend and how is not Ended.DECLINED}
+    return move(
+        record,
+        policy,
+        how.value,
+        State.IN_DOUBT,
+        fields,
+        detail=ending.detail,
+        stops_in=0,
+        evidence=ending.payload,
+    )
+
+
+def _finish_late(record: Record, policy: Policy, claimed: Record, ending: Ending) -> Change:
+    """A superseded attempt reports back. Its evidence is kept, and overwrites no outcome."""
+    event, state = f"late_{ending.how}", record.state
+    fields: dict[str, Any] = {}
+    stops_in: float | None = None
+    opens: tuple[Concern, ...] = ()
+    if ending.how in (Ended.SUCCEEDED, Ended.UNKNOWN):
+        succeeded = ending.how is Ended.SUCCEEDED
+        opens = _late_concerns(record, policy, claimed, ending)
+        if record.generation == claimed.generation:
+            if state in (State.OPEN, State.IN_DOUBT):
+                if succeeded:
+                    return conclude(record, policy, event, ending, claimed.owner, opens)
+                state, fields, stops_in = State.IN_DOUBT, {"doubt": True}, 0
+            elif state is State.RUNNING:
+                fields = {"doubt": True, "witnessed": record.witnessed or succeeded}
+    return move(
+        record,
+        policy,
+        event,
+        state,
+        fields,
+        detail=ending.detail,
+        stops_in=stops_in,
+        evidence=ending.payload,
+        opens=opens,
+    )
+
+
+def _late_concerns(
+    record: Record, policy: Policy, claimed: Record, ending: Ending
+) -> tuple[Concern, ...]:
+    succeeded = ending.how is Ended.SUCCEEDED
+    did = "had its effect" if succeeded else "may have had its effect"
+    if record.generation != claimed.generation or record.state in REFUSED:
+        summary = f"An attempt {did} after the operation was closed as not applied."
+        return (Concern(ReviewKind.LATE_EFFECT, summary),)
+    deduped = policy.dedupes_for is not None and (
+        record.updated_at < (record.claimed_at or 0) + policy.dedupes_for
+    )
+    sent_again = record.sends > claimed.sends and record.state is not State.OPEN and not deduped
+    other_result = (
+        succeeded and record.state in APPLIED and record.sends > 1 and not ending.same_as_stored
+    )
+    if sent_again or other_result:
+        summary = f"A superseded attempt {did}, and another attempt was sent as well."
+        return (Concern(ReviewKind.SECOND_EFFECT, summary),)
+    return ()

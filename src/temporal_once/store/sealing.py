@@ -1,0 +1,87 @@
+"""Payloads on their way into the database and out again, through the user's converter and codec."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+from temporalio.api.common.v1 import Payload, Payloads
+from temporalio.converter import (
+    ActivitySerializationContext,
+    DataConverter,
+    PayloadCodec,
+    PayloadConverter,
+    WithSerializationContext,
+)
+
+from temporal_once.rules.record import Record, Sealed
+from temporal_once.store.protocol import Store
+
+INLINE_LIMIT = 256 * 1024
+_REFERENCE = b"\0"  # no protocol buffer begins with this byte
+
+
+class Origin(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """The activity that made a record. All the record's payloads are sealed in its context."""
+
+    namespace: str
+    activity_id: str | None = None
+    activity_type: str | None = None
+    activity_task_queue: str | None = None
+    workflow_id: str | None = None
+    workflow_type: str | None = None
+    is_local: bool = False
+
+    @classmethod
+    def of(cls, record: Record) -> "Origin":
+        return msgspec.json.decode(record.context, type=cls)
+
+    def context(self) -> ActivitySerializationContext:
+        return ActivitySerializationContext(**msgspec.structs.asdict(self))
+
+
+class Sealer:
+    """The user's converter and codec, in one context."""
+
+    def __init__(self, converter: PayloadConverter, codec: PayloadCodec | None) -> None:
+        self.converter = converter
+        self.codec = codec
+
+    async def seal(self, values: Sequence[Any]) -> Sealed:
+        payloads = self.converter.to_payloads(values)
+        if self.codec and payloads:
+            payloads = await self.codec.encode(payloads)
+        data = Payloads(payloads=payloads).SerializeToString(deterministic=True)
+        if len(data) <= INLINE_LIMIT:
+            return Sealed(data, len(data))
+        return Sealed(_REFERENCE + sha256(data).digest(), len(data), data)
+
+    async def unseal(self, data: bytes) -> Sequence[Payload]:
+        payloads = Payloads.FromString(data).payloads
+        return await self.codec.decode(payloads) if self.codec and payloads else payloads
+
+    async def load(self, store: Store, record: Record, inline: bytes) -> Sequence[Payload]:
+        """Unseal something that the record holds or refers to."""
+        is_reference = inline.startswith(_REFERENCE)
+        return await self.unseal(await store.blob(record.id, inline) if is_reference else inline)
+
+    def decode(self, payload: Payload, hint: Any = None) -> Any:
+        return self.converter.from_payloads([payload], None if hint is None else [hint])[0]
+
+
+class Sealers:
+    """Finds the `Sealer` for a record."""
+
+    def __init__(self, data_converter: DataConverter) -> None:
+        self._data_converter = data_converter
+        converter, codec = data_converter.payload_converter, data_converter.payload_codec
+        probe = data_converter.with_context(Origin("", "", "", "", "", "").context())
+        self.converter_reads_context = probe.payload_converter is not converter
+        varies = self.converter_reads_context or isinstance(codec, WithSerializationContext)
+        self._shared = None if varies else Sealer(converter, codec)
+
+    def of(self, record: Record) -> Sealer:
+        if self._shared:
+            return self._shared
+        in_context = self._data_converter.with_context(Origin.of(record).context())
+        return Sealer(in_context.payload_converter, in_context.payload_codec)

@@ -1,0 +1,141 @@
+"""The durable store, on SQLite or PostgreSQL."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from sqlalchemy import Connection, bindparam, insert, literal, select
+
+from temporal_once.errors import StoreUnavailable
+from temporal_once.rules.record import Change, Definition, Record
+from temporal_once.store import definitions, schema, statements, writing
+from temporal_once.store.batching import Batcher
+from temporal_once.store.clock import Now
+from temporal_once.store.database import Database, DatabaseLike
+from temporal_once.store.tables import blobs, journal, operations, waiters
+
+if TYPE_CHECKING:
+    from temporal_once.store.line import Line
+
+
+class SqlStore:
+    """Implements `Store`. Every read and write joins the calls that are waiting anyway."""
+
+    def __init__(self, database: DatabaseLike) -> None:
+        self.database = Database(database)
+        self._lines: list[Line] = []
+        self._batchers: list[Batcher[Any, Any]] = []
+        self._reads = self._batcher(self._read_batch)
+        self._notes = self._batcher(self._note_batch)
+        self._inserts = self._updates = self._transactions = self._batcher(self._write_batch)
+        if self.database.owns_engine and not self.database.is_sqlite:
+            self._reads = self._batcher(partial(_read_on, self._line(statements.POSTGRES_READ)))
+            self._inserts = self._batcher(
+                partial(_write_on, self._line(statements.POSTGRES_INSERT))
+            )
+            self._updates = self._batcher(
+                partial(_write_on, self._line(statements.POSTGRES_UPDATE))
+            )
+
+    async def open(self, *, create: bool = True) -> None:
+        """Check the database, and give an empty one its tables unless `create` is false."""
+        await schema.prepare(self.database, create=create)
+
+    async def close(self) -> None:
+        for batcher in self._batchers:
+            await batcher.drain()
+        for line in self._lines:
+            await line.close()
+        await self.database.close()
+
+    def read(self, id: str) -> Awaitable[Record | None]:
+        return self._reads.submit(id)
+
+    def write(self, change: Change) -> Awaitable[bool]:
+        if not writing.is_plain(change):
+            return self._transactions.submit(change)
+        return (self._inserts if change.record.revision == 1 else self._updates).submit(change)
+
+    async def note(self, record: Record, event: str, detail: dict[str, Any]) -> None:
+        await self._notes.submit(
+            {
+                "of": record.id,
+                "at_revision": record.revision,
+                "note": secrets.randbits(62) + 1,
+                "event": event,
+                "in_state": record.state.value,
+                "detail": msgspec.json.encode(detail).decode() if detail else None,
+            }
+        )
+
+    async def blob(self, id: str, reference: bytes) -> bytes:
+        query = select(blobs.c.data).where(blobs.c.operation == id, blobs.c.reference == reference)
+        data: bytes = await self.database.read(lambda c: c.execute(query).scalar_one())
+        return data
+
+    async def declare(self, declared: Sequence[Definition]) -> dict[str, Definition]:
+        return await self.database.write(lambda c: definitions.declare(c, declared))
+
+    async def watch(self, record: Record, namespace: str, workflow_id: str) -> bool:
+        """Have the workflow woken when the record settles. False if it has changed already."""
+
+        def register(connection: Connection) -> bool:
+            # The lock orders this against a change, which would otherwise miss the new waiter.
+            revision = select(operations.c.revision).where(operations.c.id == record.id)
+            if connection.scalar(revision.with_for_update()) != record.revision:
+                return False
+            row = {"operation": record.id, "namespace": namespace, "workflow_id": workflow_id}
+            connection.execute(writing.insert_if_absent(connection, waiters), row)
+            return True
+
+        return await self.database.write(register)
+
+    def _batcher(self, flush: Callable[[list[Any]], Awaitable[Sequence[Any]]]) -> Batcher[Any, Any]:
+        self._batchers.append(Batcher(flush, self._is_down))
+        return self._batchers[-1]
+
+    def _line(self, statement: Any) -> "Line":
+        self.database.engine(sync=False)  # explains a missing driver before the import fails
+        from temporal_once.store.line import Line
+
+        self._lines.append(Line(self.database, statement))
+        return self._lines[-1]
+
+    async def _is_down(self) -> bool:
+        try:
+            await self.database.write(lambda connection: connection.scalar(select(literal(1))))
+        except StoreUnavailable:
+            return True
+        return False
+
+    async def _read_batch(self, ids: list[str]) -> list[Record | None]:
+        return await self.database.read(lambda c: writing.read_records(c, ids))
+
+    async def _write_batch(self, changes: list[Change]) -> list[bool]:
+        return await self.database.write(lambda c: writing.write_changes(c, changes))
+
+    async def _note_batch(self, notes: list[dict[str, Any]]) -> list[None]:
+        await self.database.write(lambda connection: connection.execute(_NOTE, notes))
+        return [None] * len(notes)
+
+
+_NOTE = insert(journal).values(
+    operation=select(operations.c.serial)
+    .where(operations.c.id == bindparam("of"))
+    .scalar_subquery(),
+    revision=bindparam("at_revision"),
+    state=bindparam("in_state"),
+    at=Now(),
+)
+
+
+async def _read_on(line: "Line", ids: list[str]) -> list[Record | None]:
+    return writing.in_order(ids, await line.run(writing.as_array(ids)))
+
+
+async def _write_on(line: "Line", changes: list[Change]) -> list[bool]:
+    tried = writing.one_for_each_record(changes)
+    written = {id for (id,) in await line.run(writing.as_json(tried))}
+    return writing.outcomes(changes, tried, written)

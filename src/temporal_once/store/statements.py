@@ -1,0 +1,254 @@
+"""The statements that read and write records, built once and compiled once."""
+
+from typing import Any, Protocol
+
+import msgspec
+from sqlalchemy import (
+    ColumnElement,
+    Double,
+    Executable,
+    LargeBinary,
+    Text,
+    any_,
+    bindparam,
+    case,
+    cast,
+    column,
+    func,
+    insert,
+    literal_column,
+    null,
+    select,
+    update,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.sql import ClauseElement
+
+from temporal_once.rules.keys import generation_id
+from temporal_once.rules.record import Change, Record, State
+from temporal_once.store.clock import Now
+from temporal_once.store.tables import journal, operations, terms
+
+_ZERO: ColumnElement[int] = literal_column("0")
+_to_json = msgspec.json.Encoder().encode
+_from_key = msgspec.json.Decoder(dict[str, str]).decode
+_STATES = {state.value: state for state in State}
+
+
+class Row(msgspec.Struct, gc=False, omit_defaults=True):
+    """A change, flattened into the parameters of a statement."""
+
+    id: str
+    namespace: str
+    task_queue: str
+    state: str
+    revision: int
+    generation: int
+    sends: int
+    doubt: bool
+    witnessed: bool
+    may_resend: bool
+    result_size: int
+    workflow_id: str | None = None
+    owner: int | None = None
+    review: str | None = None
+    undo: str | None = None
+    result: bytes | None = None
+    checkpoints: bytes | None = None
+    stops_in: float | None = None
+    check_in: float | None = None
+    purge_in: float | None = None
+    event: str | None = None
+    detail: str | None = None
+    evidence: bytes | None = None
+    # Only an insert has these.
+    name: str | None = None
+    key: str | None = None
+    context: str | None = None
+    request: bytes | None = None
+    request_size: int | None = None
+    terms: set[str] | None = None
+
+
+_FIXED = ("id", "name", "key", "context", "request", "request_size")
+_JOURNALLED = ("revision", "event", "state", "detail", "evidence")
+_CHANGING = [f for f in Row.__struct_fields__ if f in operations.c and f not in _FIXED]
+_TYPES: dict[str, Any] = {
+    **{c.name: c.type for c in (*journal.c, *operations.c)},
+    **dict.fromkeys(("stops_in", "check_in", "purge_in"), Double()),
+    "terms": postgresql.ARRAY(Text),
+}
+
+
+def flatten(change: Change) -> Row:
+    record = change.record
+    row = Row(
+        record.id,
+        record.namespace,
+        record.task_queue,
+        record.state.value,
+        record.revision,
+        record.generation,
+        record.sends,
+        record.doubt,
+        record.witnessed,
+        record.may_resend,
+        record.result_size,
+        record.workflow_id,
+        record.owner,
+        record.review,
+        record.undo,
+        record.result,
+        record.checkpoints,
+        change.stops_in,
+        change.check_in,
+        change.purge_in,
+        change.event,
+        _to_json(change.detail).decode() if change.detail else None,
+        change.evidence.inline if change.evidence else None,
+    )
+    if record.revision == 1:
+        row.name, row.key, row.context = record.name, record.key, record.context
+        row.request, row.request_size = record.request, record.request_size
+        row.terms = search_terms(record, record.workflow_id)
+    return row
+
+
+def search_terms(record: Record, first_workflow: str | None) -> set[str]:
+    found = {record.name, *_from_key(record.key).values()}
+    if first_workflow:
+        found.add(first_workflow)
+    for generation in range(2, record.generation + 1):
+        found.add(generation_id(record.id, generation))
+    return found
+
+
+RECORD_COLUMNS: list[ColumnElement[Any]] = [
+    cast(operations.c.id, Text).label("id"),
+    *(operations.c[name] for name in Record.__struct_fields__[1:-1]),
+    Now().label("read_at"),
+]
+_STATE = Record.__struct_fields__.index("state")
+
+
+def to_record(row: Any) -> Record:
+    """From a row of `RECORD_COLUMNS`."""
+    values = list(row)
+    values[_STATE] = _STATES[values[_STATE]]
+    return Record(*values)
+
+
+class Source(Protocol):
+    """Where a statement takes a row's fields from: a table's columns, or parameters."""
+
+    def __getitem__(self, name: str, /) -> ColumnElement[Any]: ...
+
+
+def _changed_values(new: Source, old: Source) -> dict[str, ColumnElement[Any]]:
+    return {
+        **{name: new[name] for name in _CHANGING},
+        "updated_at": Now(),
+        "claimed_at": case((new["sends"] > _ZERO, func.coalesce(old["claimed_at"], Now()))),
+        "stops_at": func.coalesce(Now() + new["stops_in"], old["stops_at"]),
+        "check_at": Now() + new["check_in"],
+        "purge_at": Now() + new["purge_in"],
+    }
+
+
+def _inserted_values(new: Source) -> dict[str, ColumnElement[Any]]:
+    changed = _changed_values(new, {"claimed_at": null(), "stops_at": null()})
+    return {**{name: new[name] for name in _FIXED}, "created_at": Now(), **changed}
+
+
+def _update(new: Source, same_record: ColumnElement[bool]) -> Any:
+    old = {name: operations.c[name] for name in ("claimed_at", "stops_at")}
+    current = operations.c.revision == new["revision"] - literal_column("1")
+    return update(operations).where(same_record, current).values(_changed_values(new, old))
+
+
+def _journal(new: Source, serial: ColumnElement[Any], *matching: ColumnElement[bool]) -> Any:
+    values = {
+        "operation": serial,
+        "note": _ZERO,
+        "at": Now(),
+        **{name: new[name] for name in _JOURNALLED},
+    }
+    rows = select(*values.values()).where(new["event"].is_not(None), *matching)
+    return insert(journal).from_select(list(values), rows)
+
+
+def _json_batch() -> Any:
+    """A whole batch as a table. As one JSON parameter, it costs Python next to nothing per row."""
+    binary = {name for name, kind in _TYPES.items() if isinstance(kind, LargeBinary)}
+    columns = [column(f, Text() if f in binary else _TYPES[f]) for f in Row.__struct_fields__]
+    rows = (
+        func.json_to_recordset(cast(bindparam("batch", type_=Text), postgresql.JSON))
+        .table_valued(*columns)
+        .render_derived(with_types=True)
+    )
+    base64: ColumnElement[str] = literal_column("'base64'")
+    return select(
+        *(func.decode(c, base64).label(c.name) if c.name in binary else c for c in rows.c)
+    )
+
+
+def _postgres_insert() -> Executable:
+    batch = _json_batch().cte("batch")
+    values = _inserted_values(batch.c)
+    written = (
+        postgresql.insert(operations)
+        .from_select(list(values), select(*values.values()))
+        .on_conflict_do_nothing(index_elements=["id"])
+        .returning(operations.c.id, operations.c.serial)
+        .cte("written")
+    )
+    joined = written.c.id == batch.c.id
+    found_by = select(func.unnest(batch.c.terms), written.c.serial).where(joined)
+    return select(cast(written.c.id, Text)).add_cte(
+        _journal(batch.c, written.c.serial, joined).cte("journalled"),
+        insert(terms).from_select(["term", "operation"], found_by).cte("indexed"),
+    )
+
+
+def _postgres_update() -> Executable:
+    batch = _json_batch().subquery("batch")
+    journalled = (batch.c[name] for name in _JOURNALLED)
+    written = (
+        _update(batch.c, operations.c.id == batch.c.id)
+        .returning(operations.c.id, operations.c.serial, *journalled)
+        .cte("written")
+    )
+    return select(cast(written.c.id, Text)).add_cte(
+        _journal(written.c, written.c.serial).cte("journalled")
+    )
+
+
+POSTGRES_INSERT = _postgres_insert()
+POSTGRES_UPDATE = _postgres_update()
+POSTGRES_READ = select(*RECORD_COLUMNS).where(
+    operations.c.id
+    == any_(cast(cast(bindparam("batch", type_=Text), Text), postgresql.ARRAY(postgresql.UUID)))
+)
+
+
+def _for_sqlite(statement: ClauseElement) -> str:
+    """SQL that takes the fields of a `Row` in order, and then the record's serial."""
+    return str(statement.compile(dialect=sqlite.dialect()))
+
+
+_POSITIONS: Source = {
+    name: literal_column(f"?{position}")
+    for position, name in enumerate((*Row.__struct_fields__, "serial"), start=1)
+}
+SQLITE_INSERT = _for_sqlite(
+    insert(operations).values(serial=_POSITIONS["serial"], **_inserted_values(_POSITIONS)).inline()
+)
+SQLITE_UPDATE = _for_sqlite(_update(_POSITIONS, operations.c.serial == _POSITIONS["serial"]))
+SQLITE_JOURNAL = _for_sqlite(_journal(_POSITIONS, _POSITIONS["serial"]))
+SQLITE_TERM = _for_sqlite(insert(terms))
+_listed = operations.c.id.in_(select(column("value")).select_from(func.json_each(bindparam("ids"))))
+SQLITE_READ = _for_sqlite(select(*RECORD_COLUMNS).where(_listed))
+SQLITE_REVISIONS = _for_sqlite(
+    select(operations.c.id, operations.c.serial, operations.c.revision).where(_listed)
+)
+SQLITE_LAST_SERIAL = _for_sqlite(select(func.coalesce(func.max(operations.c.serial), _ZERO)))

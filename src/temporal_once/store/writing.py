@@ -1,0 +1,135 @@
+"""Commits a batch of changes on one connection: the records, their journal rows and what follows."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import msgspec
+from msgspec.structs import astuple
+from sqlalchemy import Connection, Insert, Table, insert, select
+from sqlalchemy.dialects import postgresql, sqlite
+
+from temporal_once.rules.keys import generation_id
+from temporal_once.rules.record import Change, Record, Sealed
+from temporal_once.store import outbox, reviews, statements
+from temporal_once.store.statements import Row, flatten, to_record
+from temporal_once.store.tables import blobs, operations, terms
+
+
+def is_plain(change: Change) -> bool:
+    """Whether the change is a record and its journal row, and nothing more."""
+    if change.opens or change.closes or change.wakes or change.evidence:
+        return False
+    for payload in change.payloads:  # noqa: SIM110 (on the path of every call)
+        if payload.blob:
+            return False
+    return True
+
+
+def one_for_each_record(changes: Sequence[Change]) -> list[Change]:
+    """The rest must read again. Sorted, so that concurrent batches take locks in one order."""
+    first = {change.record.id: change for change in reversed(changes)}
+    return [first[id] for id in sorted(first)]
+
+
+def outcomes(changes: Sequence[Change], tried: Iterable[Change], written: set[str]) -> list[bool]:
+    winners = {id(change) for change in tried if change.record.id in written}
+    return [id(change) in winners for change in changes]
+
+
+def as_json(changes: Iterable[Change]) -> str:
+    return msgspec.json.encode([flatten(change) for change in changes]).decode()
+
+
+def as_array(ids: Iterable[str]) -> str:
+    return "{" + ",".join(ids) + "}"
+
+
+def read_records(connection: Connection, ids: Sequence[str]) -> list[Record | None]:
+    rows: Iterable[Any]
+    if connection.dialect.name == "sqlite":
+        listed = msgspec.json.encode(ids).decode()
+        rows = connection.exec_driver_sql(statements.SQLITE_READ, (listed,)).all()
+    else:
+        rows = connection.execute(statements.POSTGRES_READ, {"batch": as_array(ids)})
+    return in_order(ids, rows)
+
+
+def in_order(ids: Sequence[str], rows: Iterable[Any]) -> list[Record | None]:
+    found = {row[0]: to_record(row) for row in rows}
+    return [found.get(id) for id in ids]
+
+
+def write_changes(connection: Connection, changes: Sequence[Change]) -> list[bool]:
+    """Write each change whose record is at the revision before it, and say which were."""
+    tried = one_for_each_record(changes)
+    write = _write_to_sqlite if connection.dialect.name == "sqlite" else _write_to_postgres
+    written = write(connection, tried)
+    _follow_up(connection, [c for c in tried if c.record.id in written and not is_plain(c)])
+    return outcomes(changes, tried, written)
+
+
+def _write_to_postgres(connection: Connection, changes: list[Change]) -> set[str]:
+    written: set[str] = set()
+    for statement, batch in (
+        (statements.POSTGRES_INSERT, [c for c in changes if c.record.revision == 1]),
+        (statements.POSTGRES_UPDATE, [c for c in changes if c.record.revision > 1]),
+    ):
+        if batch:
+            written.update(connection.scalars(statement, {"batch": as_json(batch)}))
+    return written
+
+
+def _write_to_sqlite(connection: Connection, changes: list[Change]) -> set[str]:
+    # The transaction holds the write lock, so what is read here stays true until it commits.
+    run = connection.exec_driver_sql
+    listed = msgspec.json.encode([change.record.id for change in changes]).decode()
+    stored = {
+        id: (serial, revision)
+        for id, serial, revision in run(statements.SQLITE_REVISIONS, (listed,)).all()
+    }
+    last_serial: int | None = None
+    inserts: list[tuple[Any, ...]] = []
+    updates: list[tuple[Any, ...]] = []
+    found_by: list[tuple[str, int]] = []
+    for change in changes:
+        serial, revision = stored.get(change.record.id, (0, 0))
+        if revision != change.record.revision - 1:
+            continue
+        row: Row = flatten(change)
+        if not revision:
+            if last_serial is None:
+                last_serial = cast(int, run(statements.SQLITE_LAST_SERIAL).scalar())
+            serial = last_serial = last_serial + 1
+            found_by += [(term, serial) for term in row.terms or ()]
+            row.terms = None
+        (updates if revision else inserts).append((*astuple(row), serial))
+    for statement, rows in (
+        (statements.SQLITE_INSERT, inserts),
+        (statements.SQLITE_TERM, found_by),
+        (statements.SQLITE_UPDATE, updates),
+        (statements.SQLITE_JOURNAL, inserts + updates),
+    ):
+        if rows:
+            run(statement, rows)
+    return {row[0] for row in inserts + updates}
+
+
+def insert_if_absent(connection: Connection, table: Table) -> Insert:
+    dialect = sqlite if connection.dialect.name == "sqlite" else postgresql
+    statement: Insert = dialect.insert(table).on_conflict_do_nothing()
+    return statement
+
+
+def _follow_up(connection: Connection, changes: list[Change]) -> None:
+    for change in changes:
+        record = change.record
+        large: list[Sealed] = [p for p in (*change.payloads, change.evidence) if p and p.blob]
+        for payload in large:
+            row = {"operation": record.id, "reference": payload.inline, "data": payload.blob}
+            connection.execute(insert_if_absent(connection, blobs), row)
+        if change.event == "reopened":
+            serial = select(operations.c.serial).where(operations.c.id == record.id)
+            term = generation_id(record.id, record.generation)
+            connection.execute(insert(terms).values(term=term, operation=serial.scalar_subquery()))
+        reviews.follow(connection, change)
+    outbox.wake(connection, [change.record.id for change in changes if change.wakes])
