@@ -1,0 +1,152 @@
+"""The HTTP interface: /v1 is the providers', /control is the experimenter's."""
+
+import asyncio
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sandbox.faults import Faults
+from sandbox.models import Behaviour, Call, CallFault, Change, Entry, Event, Kind, Rule
+from sandbox.providers import Providers
+from sandbox.webhooks import Webhooks, event_for
+
+MAX_BODY = 4 * 1024 * 1024
+KIND: TypeAdapter[Kind] = TypeAdapter(Kind)
+CALL_FAULT: TypeAdapter[CallFault] = TypeAdapter(CallFault)
+
+
+def reply(content: Any, status: int = 200) -> Response:
+    return Response(to_json(content), status, media_type="application/json")
+
+
+async def body_of(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY:
+            raise HTTPException(413, f"A request holds at most {MAX_BODY} bytes.")
+    return bytes(body)
+
+
+async def caller_gives_up(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    return reply({"error": str(error)}, 400)
+
+
+class Api:
+    def __init__(self, providers: Providers, faults: Faults, webhooks: Webhooks) -> None:
+        self._providers = providers
+        self._faults = faults
+        self._webhooks = webhooks
+        self._landing = 0
+
+    def app(self) -> Starlette:
+        return Starlette(
+            routes=[
+                Route("/v1/subjects/{subject:path}", self.subject),
+                Route("/v1/{kind}", self.perform, methods=["POST"]),
+                Route("/v1/{kind}", self.look_up),
+                Route("/control/ledger", self.ledger),
+                Route("/control/counts", self.counts),
+                Route("/control/behaviour", self.behave, methods=["PATCH"]),
+                Route("/control/faults", self.unspent_faults),
+                Route("/control/faults", self.add_fault, methods=["POST"]),
+                Route("/control/faults", self.clear_faults, methods=["DELETE"]),
+                Route("/control/changes", self.change, methods=["POST"]),
+                Route("/control/webhooks", self.send_webhook, methods=["POST"]),
+            ],
+            exception_handlers={ValidationError: refuse, ClientDisconnect: refuse},
+        )
+
+    async def perform(self, request: Request) -> Response:
+        kind = KIND.validate_python(request.path_params["kind"])
+        call = Call.model_validate_json(await body_of(request))
+        if demanded := request.headers.get("sandbox-fault"):
+            rule: Rule | None = Rule(fault=CALL_FAULT.validate_python(demanded), kind=kind)
+        else:
+            rule = self._faults.for_call(call.order, kind)
+        match rule:
+            case Rule(fault="error_before"):
+                raise HTTPException(500)
+            case Rule(fault="lands_late"):
+                self._landing += 1
+                await caller_gives_up(request)
+                await asyncio.sleep(rule.delay)
+                self._landing -= 1
+        entry = self._providers.apply(kind, call, rule, request.headers.get("idempotency-key"))
+        match rule:
+            case Rule(fault="error_after" | "lagging_look_up"):
+                raise HTTPException(500)
+            case Rule(fault="reply_lost"):
+                await caller_gives_up(request)
+            case Rule(fault="slow_reply"):
+                await asyncio.sleep(rule.delay)
+        return reply(entry, {"declined": 402, "pending": 202}.get(entry.state, 201))
+
+    async def look_up(self, request: Request) -> Response:
+        kind = KIND.validate_python(request.path_params["kind"])
+        if "reference" not in request.query_params:
+            raise HTTPException(400, "Give the reference to look up: ?reference=...")
+        if self._faults.for_look_up(request.query_params.get("order", ""), kind):
+            raise HTTPException(500)
+        return reply(self._providers.look_up(kind, request.query_params["reference"]))
+
+    async def subject(self, request: Request) -> Response:
+        entry = self._entry_about(request.path_params["subject"])
+        if self._faults.for_look_up(entry.order, entry.kind):
+            raise HTTPException(500)
+        return reply(event_for(entry))
+
+    async def ledger(self, request: Request) -> Response:
+        return reply(self._providers.ledger.entries(request.query_params.get("order")))
+
+    async def counts(self, request: Request) -> Response:
+        in_flight = self._landing + self._webhooks.in_flight
+        return reply({**self._faults.counts, "in_flight": in_flight})
+
+    async def behave(self, request: Request) -> Response:
+        patch = Behaviour.model_validate_json(await body_of(request))
+        changes = {name: getattr(patch, name) for name in patch.model_fields_set}
+        behaviour = self._faults.behaviour.model_copy(update=changes)
+        if behaviour.webhook_url and not behaviour.webhook_secret:
+            raise HTTPException(400, "Webhooks are signed: give webhook_secret too.")
+        self._faults.behaviour = behaviour
+        return reply(behaviour.model_dump(exclude={"webhook_secret"}))
+
+    async def unspent_faults(self, request: Request) -> Response:
+        return reply(self._faults.unspent(request.query_params.get("order")))
+
+    async def add_fault(self, request: Request) -> Response:
+        self._faults.add(Rule.model_validate_json(await body_of(request)))
+        return Response(status_code=204)
+
+    async def clear_faults(self, request: Request) -> Response:
+        self._faults.clear(request.query_params.get("order"))
+        return Response(status_code=204)
+
+    async def change(self, request: Request) -> Response:
+        change = Change.model_validate_json(await body_of(request))
+        entry = self._entry_about(change.subject)
+        self._providers.move(entry, change.state)
+        return reply(entry)
+
+    async def send_webhook(self, request: Request) -> Response:
+        event = Event.model_validate_json(await body_of(request))
+        if not self._faults.behaviour.webhook_url:
+            raise HTTPException(409, "Set webhook_url at /control/behaviour first.")
+        return Response(status_code=204 if await self._webhooks.send(event) else 502)
+
+    def _entry_about(self, subject: str) -> Entry:
+        if entry := self._providers.ledger.about(subject):
+            return entry
+        raise HTTPException(404, "The ledger has nothing on that subject.")

@@ -1,0 +1,121 @@
+"""What the sandbox's providers accept and record, and how they can be told to misbehave."""
+
+from decimal import Decimal
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, HttpUrl
+
+Kind = Literal[
+    "authorisation",
+    "capture",
+    "void",
+    "refund",
+    "label",
+    "label_cancellation",
+    "dispatch",
+    "tickets",
+    "ticket_revocation",
+    "email",
+]
+State = Literal[
+    "pending", "declined", "succeeded", "failed", "processing", "in_transit", "delivered"
+]
+CallFault = Literal[
+    "reply_lost",
+    "slow_reply",
+    "lands_late",
+    "error_before",
+    "error_after",
+    "lagging_look_up",
+    "pending",
+    "decline",
+]
+WebhookFault = Literal["repeat", "reorder", "delay", "drop", "contradict"]
+Seconds = Annotated[float, Field(ge=0, le=86_400)]
+Rate = Annotated[float, Field(ge=0, le=1)]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Call(Message):
+    """A request for an effect."""
+
+    order: str
+    item: str  # the part of the order that it is for: a parcel, a card, a return
+    reference: str  # the caller's own, for look-ups; never used to dedupe
+    target: str | None = None  # the entry that it builds on or reverses
+    amount: Decimal = Field(default=Decimal(0), ge=0)
+    currency: str | None = None
+    card: str | None = None
+    address: str | None = None
+    goods: dict[str, int] = {}
+    attendees: list[str] = []
+
+
+class Entry(Call):
+    """One effect, or one refusal, in the ledger."""
+
+    id: str
+    kind: Kind
+    state: State
+    version: int = 1
+    reason: str | None = None
+
+    @property
+    def subject(self) -> str:
+        return f"{self.order}/{self.kind}/{self.item}"
+
+    @property
+    def stands(self) -> bool:
+        return self.state not in ("pending", "declined", "failed")
+
+
+class Rule(Message):
+    """A fault on demand, for the next `times` calls, look-ups or webhooks of one kind."""
+
+    fault: CallFault | WebhookFault | Literal["look_up_error"]
+    kind: Kind
+    order: str | None = None  # None: any order
+    times: int = Field(default=1, ge=1)
+    delay: Seconds = 1.0
+
+
+class Behaviour(Message):
+    """How the providers behave when no rule applies."""
+
+    seed: int = 0
+    fault_rate: Rate = 0
+    # Declines change an order's outcome, so they are seeded only on request.
+    faults: list[CallFault] = Field(
+        min_length=1,
+        default=[
+            "reply_lost",
+            "slow_reply",
+            "lands_late",
+            "error_before",
+            "error_after",
+            "lagging_look_up",
+            "pending",
+        ],
+    )
+    keys_last: Seconds = 0  # how long an Idempotency-Key is honoured
+    delivery_takes: Seconds | None = 5  # None: parcels move only when told to
+    webhook_url: HttpUrl | None = None
+    webhook_secret: str | None = None
+    webhook_fault_rate: Rate = 0
+
+
+class Change(Message):
+    subject: str
+    state: State
+
+
+class Event(Message):
+    source: str
+    id: str
+    subject: str
+    version: int | None
+    state: str
+    data: dict[str, str] = {}
