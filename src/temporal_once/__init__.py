@@ -1,0 +1,62 @@
+"""Makes a Temporal activity's effect happen once."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from temporal_once.errors import (
+        ConfigurationError,
+        Declined,
+        InvalidRequest,
+        NothingToUndo,
+        NotSent,
+        OperationConflict,
+        OutcomeUnknown,
+        PluginMissing,
+        RequestMismatch,
+        ResultUnavailable,
+        StoreUnavailable,
+        Undone,
+        Voided,
+    )
+    from temporal_once.guard.current import CurrentOperation, current_operation
+    from temporal_once.guard.declaration import guarded, status_query
+    from temporal_once.rules.answers import Applied, NeedsReview, NotFound, Pending
+    from temporal_once.temporal.plugin import OncePlugin
+
+__all__ = [
+    "Applied",
+    "ConfigurationError",
+    "CurrentOperation",
+    "Declined",
+    "InvalidRequest",
+    "NeedsReview",
+    "NotFound",
+    "NotSent",
+    "NothingToUndo",
+    "OncePlugin",
+    "OperationConflict",
+    "OutcomeUnknown",
+    "Pending",
+    "PluginMissing",
+    "RequestMismatch",
+    "ResultUnavailable",
+    "StoreUnavailable",
+    "Undone",
+    "Voided",
+    "current_operation",
+    "guarded",
+    "status_query",
+]
+
+# Lightest first. Workflows and `--help` import this package, and must not pay for SQLAlchemy.
+_HOMES = ("errors", "rules.answers", "guard.current", "guard.declaration", "temporal.plugin")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home in _HOMES if name in __all__ else ():
+            # Not importlib, which would go around the workflow sandbox's passthrough.
+            module = __import__(f"{__name__}.{home}", fromlist=["*"])
+            if hasattr(module, name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

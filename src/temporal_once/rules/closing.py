@@ -25,6 +25,16 @@ def void(
     return move(record, policy, "voided", State.VOIDED, detail=detail, payloads=payloads)
 
 
+def tidy(record: Record, policy: Policy, *, workflow_gone: bool | None) -> Change | None:
+    """Void an `open` record that nobody will send. `workflow_gone` is None without a workflow."""
+    # Whoever reopened an operation, or started it with no workflow, needs time to send it.
+    awaited = workflow_gone is None or not record.sends
+    idle = record.read_at - record.updated_at >= (policy.review_after if awaited else policy.lease)
+    if idle and workflow_gone is not False:
+        return void(record, policy, "abandoned")
+    return flag_overdue(record, policy)
+
+
 def close_for_undo(record: Record, policy: Policy, undo: str) -> Change | None:
     """Mark the record. From here on `move` turns open into voided, and succeeded into undoing."""
     if record.undo == undo:

@@ -1,4 +1,4 @@
-"""What a person may decide about an operation. Each decision binds to the revision that they saw."""
+"""What a person may decide about an operation. A decision binds to the revision that they saw."""
 
 import math
 

@@ -11,7 +11,7 @@ from uuid import UUID
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 
 Path = tuple[str, ...]
 
@@ -53,6 +53,8 @@ def _tagged(value: Any) -> tuple[str, str]:
             return "l", "".join(map(canonical, value))
         case Set():
             return "e", "".join(sorted(map(canonical, value)))
+        case Secret() | SecretStr() | SecretBytes():
+            return _tagged(value.get_secret_value())
     fields = _fields(value)
     if fields is None:
         return "s", str(value)  # URLs, addresses and paths: values that travel as their text
@@ -83,9 +85,8 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return MessageToDict(value, preserving_proto_field_name=True)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if type(value).__str__ is object.__str__ and hasattr(value, "__dict__"):
-        return vars(value) if not isinstance(value, Enum) else None
-    return None
+    travels_as_text = any("__str__" in vars(base) for base in type(value).__mro__[:-1])
+    return None if travels_as_text else getattr(value, "__dict__", None)
 
 
 _ABSENT = object()

@@ -21,6 +21,8 @@ from temporal_once.rules.sending import Ending, conclude
 
 # The share of a provider's dedupe window that is left unused, for requests still in transit.
 _WINDOW_MARGIN = 0.1
+SHORTEST_PAUSE = 1.0
+LONGEST_PAUSE = 3600.0
 
 
 class Said(StrEnum):
@@ -57,6 +59,20 @@ def stopped_for(record: Record) -> float:
 def proof_in(record: Record, policy: Policy) -> float:
     """How long after the reading a query must begin for its "not found" to count."""
     return math.inf if policy.absent_after is None else policy.absent_after - stopped_for(record)
+
+
+def next_turn_in(record: Record, policy: Policy) -> float:
+    """How soon time alone changes the picture: the lease ends, or proof becomes possible."""
+    moments = (-stopped_for(record), proof_in(record, policy))
+    return min((moment for moment in moments if moment > 0), default=math.inf)
+
+
+def pause_before_asking(record: Record, policy: Policy) -> float:
+    """For a workflow, whose history grows with each ask: a quarter of the operation's age."""
+    if record.state is State.IN_DOUBT and not policy.has_query:
+        return LONGEST_PAUSE  # only a person can settle it, and that wakes the workflow
+    pause = min(max(unsettled_for(record) / 4, SHORTEST_PAUSE), LONGEST_PAUSE)
+    return min(pause, next_turn_in(record, policy))
 
 
 def weigh(record: Record, policy: Policy, asked: Record, answer: Answer) -> Change | None:

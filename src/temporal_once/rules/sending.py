@@ -43,7 +43,6 @@ def claim(
     record: Record,
     policy: Policy,
     token: int,
-    lease: float,
     caller: Record,
     detail: dict[str, Any],
     payloads: tuple[Sealed, ...],
@@ -64,7 +63,7 @@ def claim(
         State.RUNNING,
         fields,
         detail=detail,
-        stops_in=lease,
+        stops_in=policy.lease,
         payloads=payloads,
     )
 
@@ -93,11 +92,11 @@ def holds(record: Record, token: int | None) -> bool:
     return record.state is State.RUNNING and record.owner == token
 
 
-def renew(record: Record, policy: Policy, claimed: Record, lease: float) -> Change | None:
+def renew(record: Record, policy: Policy, claimed: Record) -> Change | None:
     """Extend a lease. A thread that lost its lease and runs on still holds off proof of absence."""
     lingering = record.state is State.IN_DOUBT and record.generation == claimed.generation
     if holds(record, claimed.owner) or lingering:
-        return move(record, policy, None, record.state, stops_in=lease)
+        return move(record, policy, None, record.state, stops_in=policy.lease)
     return None
 
 

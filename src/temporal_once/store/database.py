@@ -1,4 +1,4 @@
-"""Runs plain SQLAlchemy Core functions from asyncio, on either database and either kind of engine."""
+"""Runs plain SQLAlchemy Core functions from asyncio, on a sync or an async engine."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -97,9 +97,10 @@ class Database:
 
     @contextmanager
     def translating_errors(self, *also: type[Exception]) -> Iterator[None]:
+        database_errors: tuple[type[Exception], ...] = (SQLAlchemyError, OSError, *also)
         try:
             yield
-        except (SQLAlchemyError, OSError, *also) as error:
+        except database_errors as error:
             # Only the first line, and no cause: drivers quote statements and connection settings.
             cause = error.orig if isinstance(error, DBAPIError) else error
             reason = str(cause).partition("\n")[0] or type(cause).__name__

@@ -1,6 +1,6 @@
 """What the sweeper asks of the database: unsettled records that are due, and purging."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import (
@@ -19,6 +19,7 @@ from temporal_once.rules.record import Record
 from temporal_once.store import definitions
 from temporal_once.store.clock import Now
 from temporal_once.store.inbox_tables import outbox
+from temporal_once.store.outbox import wake
 from temporal_once.store.reviews import IS_OPEN
 from temporal_once.store.sealing import Origin
 from temporal_once.store.statements import RECORD_COLUMNS, search_terms, to_record
@@ -32,7 +33,6 @@ from temporal_once.store.tables import (
     waiters,
 )
 
-LONGEST_PAUSE = 3600.0
 _UNDER_REVIEW = exists().where(reviews.c.operation == operations.c.id, IS_OPEN)
 
 
@@ -66,6 +66,23 @@ def take_due(
         update(operations).where(operations.c.serial.in_(serials)).values(check_at=Now() + bounded)
     )
     return [to_record(row) for row in connection.execute(postpone.returning(*RECORD_COLUMNS))]
+
+
+def put_back(connection: Connection, records: Sequence[Record]) -> None:
+    """Make records due again that were taken and not looked at."""
+    listed = operations.c.id.in_([record.id for record in records])
+    unsettled = operations.c.check_at.is_not(None)
+    connection.execute(update(operations).where(listed, unsettled).values(check_at=Now()))
+
+
+def look_soon(connection: Connection, operation: str) -> bool:
+    """Have an unsettled operation's status query run soon, by its workflow or by the sweeper."""
+    unsettled = (operations.c.id == operation) & operations.c.check_at.is_not(None)
+    due = update(operations).where(unsettled).values(check_at=Now()).returning(operations.c.serial)
+    if connection.scalar(due) is None:
+        return False
+    wake(connection, [operation])
+    return True
 
 
 def served_by(namespace: str, task_queue: str, name: str) -> ColumnElement[bool]:

@@ -48,7 +48,9 @@ class Sealer:
         self.codec = codec
 
     async def seal(self, values: Sequence[Any]) -> Sealed:
-        payloads = self.converter.to_payloads(values)
+        return await self.seal_payloads(self.converter.to_payloads(values))
+
+    async def seal_payloads(self, payloads: Sequence[Payload]) -> Sealed:
         if self.codec and payloads:
             payloads = await self.codec.encode(payloads)
         data = Payloads(payloads=payloads).SerializeToString(deterministic=True)
@@ -81,7 +83,10 @@ class Sealers:
         self._shared = None if varies else Sealer(converter, codec)
 
     def of(self, record: Record) -> Sealer:
+        return self._shared or self.at(Origin.of(record))
+
+    def at(self, origin: Origin) -> Sealer:
         if self._shared:
             return self._shared
-        in_context = self._data_converter.with_context(Origin.of(record).context())
+        in_context = self._data_converter.with_context(origin.context())
         return Sealer(in_context.payload_converter, in_context.payload_codec)

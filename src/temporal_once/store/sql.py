@@ -1,6 +1,7 @@
 """The durable store, on SQLite or PostgreSQL."""
 
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ class SqlStore:
 
     def __init__(self, database: DatabaseLike) -> None:
         self.database = Database(database)
+        self.on_latency: Callable[[float], None] = lambda seconds: None
         self._lines: list[Line] = []
         self._batchers: list[Batcher[Any, Any]] = []
         self._reads = self._batcher(self._read_batch)
@@ -93,7 +95,13 @@ class SqlStore:
         return await self.database.write(register)
 
     def _batcher(self, flush: Callable[[list[Any]], Awaitable[Sequence[Any]]]) -> Batcher[Any, Any]:
-        self._batchers.append(Batcher(flush, self._is_down))
+        async def timed(items: list[Any]) -> Sequence[Any]:
+            began = time.perf_counter()
+            results = await flush(items)
+            self.on_latency(time.perf_counter() - began)
+            return results
+
+        self._batchers.append(Batcher(timed, self._is_down))
         return self._batchers[-1]
 
     def _line(self, statement: Any) -> "Line":

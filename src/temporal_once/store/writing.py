@@ -1,4 +1,4 @@
-"""Commits a batch of changes on one connection: the records, their journal rows and what follows."""
+"""Writes a batch of changes on one connection: records, journal rows and what follows."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, cast

@@ -1,0 +1,1 @@
+"""Runs one attempt from the rules, the store and the user's functions. Knows no Temporal worker."""

@@ -1,0 +1,303 @@
+"""The guard: decides, for each attempt, whether to send, wait or replay."""
+
+import asyncio
+import math
+import random
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from typing import Any
+
+from temporalio.converter import DataConverter
+from temporalio.exceptions import ApplicationError
+
+from temporal_once import errors
+from temporal_once.guard import undo
+from temporal_once.guard.call import Call, Replay, Request
+from temporal_once.guard.metrics import Metrics
+from temporal_once.guard.operation import Operation, keys_agree
+from temporal_once.guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads, error_type
+from temporal_once.guard.reconcile import Standing, reconcile
+from temporal_once.guard.runtime import Runtime
+from temporal_once.guard.sender import Sender, Sent
+from temporal_once.guard.transactional import transact
+from temporal_once.rules import closing, proof, sending
+from temporal_once.rules.record import APPLIED, REFUSED, UNANSWERED, Record, State
+from temporal_once.store.protocol import Store, reread, update
+from temporal_once.store.sealing import Origin
+from temporal_once.store.sql import SqlStore
+
+DEFAULT_LEASE = timedelta(seconds=30)
+# An attempt that stops waiting this much early can still tell Temporal why.
+_TIME_TO_REPORT = 0.25
+
+
+class Guard:
+    def __init__(
+        self,
+        store: Store,
+        converter: DataConverter,
+        *,
+        lease: timedelta = DEFAULT_LEASE,
+        shares_with: Collection[str] = (),
+        max_result_bytes: int | None = TEMPORAL_PAYLOAD_LIMIT,
+        metrics: Metrics | None = None,
+        chance: random.Random | None = None,
+    ) -> None:
+        self._store = store
+        self._payloads = Payloads(store, converter, max_result_bytes)
+        self._metrics = metrics or Metrics()
+        # A generator of its own: user code that seeds the global one would repeat lease tokens.
+        self.runtime = Runtime(
+            store, self._payloads, self._metrics, lease.total_seconds(), chance or random.Random()
+        )
+        self._shares_with = frozenset(shares_with)
+        self._guarded_since: dict[str, float] = {}
+
+    async def declare(self, operations: Sequence[Operation]) -> None:
+        """Check the operations against the store's memory of them. Call it before `run`."""
+        for operation in operations:
+            if operation.declaration.transactional:
+                self._sql_store(operation).database.engine(sync=operation.in_thread)
+        known = await self._store.declare([operation.definition for operation in operations])
+        now = asyncio.get_running_loop().time()
+        for operation in operations:
+            first = known[operation.name]
+            fields = operation.key_fields
+            if fields and first.key_fields and not keys_agree(fields, first.key_fields):
+                raise errors.ConfigurationError(
+                    f"{operation.name!r} is keyed on {first.key_fields} in this database, and "
+                    f"{fields} would let its stored operations run again. Restore the key, or "
+                    "give the activity a new `name=` once no workflow can repeat the old ones."
+                )
+            self._guarded_since[operation.name] = now - first.guarded_for
+
+    async def close(self) -> None:
+        await self.runtime.close()
+
+    async def run(self, operation: Operation, call: Call) -> Any:
+        """Run one attempt. Returns what the body returned, or a `Replay` of the stored result."""
+        try:
+            request = await self._payloads.request(operation, call.origin, call.args)
+            if operation.original:
+                result = await self._run_undo(request, operation.original, call)
+            else:
+                result = await self._run(request, call)
+        except BaseException as error:
+            self._metrics.call(operation.name, _outcome_label(error))
+            raise
+        self._metrics.call(operation.name, "replayed" if type(result) is Replay else "succeeded")
+        return result
+
+    async def _run(self, request: Request, call: Call) -> Any:
+        operation = request.operation
+        # A first call bets that there is no record, and so needs no read.
+        record = request.blank if call.attempt == 1 else await self._read_or_adopt(request, call)
+        while True:
+            stop_by = math.inf
+            if record.revision:
+                await self._require_match(request, record)
+            if record.state in UNANSWERED:
+                standing = await self._await_answer(operation, record, call, may_send=True)
+                record, stop_by = standing.record, standing.resend_until or math.inf
+            if record.state is not State.OPEN and record.state not in UNANSWERED:
+                return await self._replay(operation, record)
+            if operation.declaration.transactional:
+                database = self._sql_store(operation).database
+                sent = await transact(self.runtime, database, request, call, record)
+            else:
+                sent = await Sender(self.runtime, request, call, stop_by).send(record)
+            if isinstance(sent, Sent):
+                return await self._respond(operation, call, sent)
+            record = sent
+
+    async def _run_undo(self, request: Request, original: Operation, call: Call) -> Any:
+        record = await self._close_original(request, original)
+        if record.state in UNANSWERED:
+            record = (await self._await_answer(original, record, call, may_send=False)).record
+        await self._admit_undo(request, original, record)
+        try:
+            result = await self._run(request, call)
+        except ApplicationError as error:
+            if error.non_retryable:
+                await undo.follow(self.runtime, original.policy, record)
+            raise
+        await undo.follow(self.runtime, original.policy, record)
+        return result
+
+    async def check(
+        self, operation: Operation, origin: Origin, args: Sequence[Any], *, may_send: bool
+    ) -> Replay | Standing:
+        """Ask once, for a workflow that waits between asks itself.
+
+        Returns the result, raises a definite failure, or says where things stand. Without
+        `may_send`, an operation that was not applied is voided.
+        """
+        request = await self._payloads.request(operation, origin, args, typed=False)
+        original, undone = operation.original, None
+        if original:
+            undone = await self._close_original(request, original)
+            standing = await reconcile(self.runtime, original, undone, may_send=False)
+            if standing.must_wait:
+                return standing
+            await self._admit_undo(request, original, standing.record)
+        record = await reread(self._store, request.blank)
+        while True:
+            await self._require_match(request, record)
+            if record.state in UNANSWERED:
+                standing = await reconcile(self.runtime, operation, record, may_send=may_send)
+                record = standing.record
+                if record.state in UNANSWERED:
+                    return standing
+            if record.state is not State.OPEN:
+                break
+            if may_send:
+                return Standing(record)
+            void = closing.void(
+                record, operation.policy, "out of attempts", request.payloads_for(record)
+            )
+            record = (
+                void.record
+                if void and await self._store.write(void)
+                else await reread(self._store, record)
+            )
+        if original and undone:
+            await undo.follow(self.runtime, original.policy, undone)
+        return await self._replay(operation, record)
+
+    async def _close_original(self, request: Request, original: Operation) -> Record:
+        record = await reread(self._store, undo.blank_original(request, original))
+        self._require_scope(request, record)
+        return await undo.close_original(self.runtime, request, original.policy, record)
+
+    async def _admit_undo(self, request: Request, original: Operation, record: Record) -> None:
+        undo.require_effect(record)
+        if record.state is State.UNDONE:
+            own = await self._store.read(request.blank.id)
+            if own is None or own.state is not State.SUCCEEDED:  # purged, or done by a person
+                raise errors.Undone(f"{record.name} {record.id} has been undone already.")
+        request.original = await self._payloads.original(original, record)
+
+    async def _read_or_adopt(self, request: Request, call: Call) -> Record:
+        record = await reread(self._store, request.blank)
+        # Two ages, each on one clock, so that skew between Temporal and the database cannot matter.
+        guarded_for = asyncio.get_running_loop().time() - self._guarded_since[record.name]
+        if record.revision or call.age <= guarded_for:
+            return record
+        policy, payloads = request.operation.policy, request.payloads_for(record)
+        return await update(
+            self._store,
+            record,
+            lambda r: None if r.revision else sending.adopt(r, policy, payloads),
+        )
+
+    async def _require_match(self, request: Request, record: Record) -> None:
+        self._require_scope(request, record)
+        await self._payloads.require_same_meaning(request, record)
+
+    def _require_scope(self, request: Request, record: Record) -> None:
+        if (
+            record.namespace != request.blank.namespace
+            and record.namespace not in self._shares_with
+        ):
+            raise errors.OperationConflict(
+                f"{record.name} {record.id} is {record.state} in the Temporal namespace "
+                f"{record.namespace!r}. If that is the same business operation, pass "
+                f"shares_with=[{record.namespace!r}] to OncePlugin; if not, use another database."
+            )
+
+    async def _await_answer(
+        self, operation: Operation, record: Record, call: Call, *, may_send: bool
+    ) -> Standing:
+        """Wait inside the attempt: failing it to wait would use up the caller's attempts."""
+        clock = asyncio.get_running_loop().time
+        standing, pauses = Standing(record), self.runtime.pauses()
+        while True:
+            standing = await reconcile(
+                self.runtime,
+                operation,
+                standing.record,
+                may_send=may_send,
+                timeout=call.deadline - clock(),
+                last_said=standing.said,
+            )
+            record = standing.record
+            if not standing.must_wait:
+                return standing
+            left = call.deadline - _TIME_TO_REPORT - clock()
+            needs_a_person = record.state is State.IN_DOUBT and not operation.policy.has_query
+            if left <= 0 or needs_a_person or call.is_cancelled():
+                raise _unknown(record)
+            await asyncio.sleep(
+                min(next(pauses), left, proof.next_turn_in(record, operation.policy))
+            )
+
+    async def _respond(self, operation: Operation, call: Call, sent: Sent) -> Any:
+        record, error = sent.record, sent.error
+        if sent.stored and record.state is State.SUCCEEDED and self._is_deliverable(record):
+            self._metrics.result(record.name, record.result_size)
+            return sent.result
+        if record.state is State.OPEN and sent.harmless:
+            if isinstance(error, errors.NotSent):
+                raise error
+            raise errors.NotSent(f"{record.name} {record.id} has not been applied.") from error
+        if record.state in APPLIED or (record.state in REFUSED and sent.harmless):
+            return await self._replay(operation, record)
+        # A refusal that met an earlier doubt ends nothing: the next attempt has to ask.
+        raise _unknown(
+            record, None if sent.harmless else error, call.non_retryable_types
+        ) from error
+
+    def _is_deliverable(self, record: Record) -> bool:
+        return record.result is not None and not self._payloads.is_too_large(record.result_size)
+
+    async def _replay(self, operation: Operation, record: Record) -> Replay:
+        if record.state is State.SUCCEEDED and self._is_deliverable(record):
+            return await self._payloads.stored_result(operation, record)
+        if record.state is State.DECLINED:
+            raise await self._payloads.stored_refusal(record)
+        raise _closed(record)
+
+    def _sql_store(self, operation: Operation) -> SqlStore:
+        if not isinstance(self._store, SqlStore):
+            raise errors.ConfigurationError(
+                f"{operation.name} is transactional, so it needs a database. Pass `database=`."
+            )
+        return self._store
+
+
+def _closed(record: Record) -> ApplicationError:
+    subject = f"{record.name} {record.id}"
+    if record.state is State.SUCCEEDED:
+        return errors.ResultUnavailable(
+            f"{subject} succeeded and will not run again, but its result is too large for "
+            "Temporal or could not be serialised. Resolve its review with a result that fits."
+        )
+    if record.state is State.VOIDED:
+        return errors.Voided(
+            f"{subject} was never applied, and is closed. Use a new key, or reopen it."
+        )
+    return errors.Undone(f"{subject} is {record.state}, so its result no longer stands.")
+
+
+def _unknown(
+    record: Record, cause: BaseException | None = None, final_types: Sequence[str] = ()
+) -> errors.OutcomeUnknown:
+    """Keeps what the body's own error said about retries, without passing it off as a failure."""
+    told = cause if isinstance(cause, ApplicationError) else None
+    final = bool(told and told.non_retryable) or (
+        cause is not None and error_type(cause) in final_types
+    )
+    return errors.OutcomeUnknown(
+        f"{record.name} {record.id} may have had its effect."
+        + (f" It waits for a review ({record.review})." if record.review else ""),
+        non_retryable=final,
+        next_retry_delay=told.next_retry_delay if told else None,
+    )
+
+
+def _outcome_label(error: BaseException) -> str:
+    if not isinstance(error, Exception):
+        return "cancelled"
+    if type(error).__module__ == errors.__name__:
+        return type(error).__name__
+    return "Declined" if type(error) is ApplicationError and error.non_retryable else "error"

@@ -1,0 +1,92 @@
+"""What the parts of a guard share: the store, the leases, and work that outlives its attempt."""
+
+import asyncio
+import contextvars
+import logging
+import random
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Protocol
+
+from temporal_once.guard.metrics import Metrics
+from temporal_once.guard.payloads import Payloads
+from temporal_once.store.protocol import Store
+
+logger = logging.getLogger("temporal_once")
+
+# A lease is looked at this many times in its length, so it survives a few failed renewals.
+TICKS_PER_LEASE = 6
+_SHUTDOWN_GRACE = 10.0
+
+
+class Leaseholder(Protocol):
+    def tend(self, now: float, tick: float) -> None: ...
+
+
+class Runtime:
+    def __init__(
+        self,
+        store: Store,
+        payloads: Payloads,
+        metrics: Metrics,
+        lease: float,
+        chance: random.Random,
+    ) -> None:
+        self.store = store
+        self.payloads = payloads
+        self.metrics = metrics
+        self.chance = chance
+        self._tick = lease / TICKS_PER_LEASE
+        self._holders: dict[Leaseholder, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks: dict[asyncio.Task[Any], None] = {}
+
+    def hold(self, holder: Leaseholder) -> None:
+        """One timer serves all leases, so a body that ends quickly never pays for one."""
+        self._holders[holder] = None
+        if self._timer is None:
+            self._schedule_tick()
+
+    def release(self, holder: Leaseholder) -> None:
+        self._holders.pop(holder, None)
+
+    def _schedule_tick(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(
+            self._tick, self._tend, loop.time, context=contextvars.Context()
+        )
+
+    def _tend(self, clock: Callable[[], float]) -> None:
+        self._timer = None
+        if self._holders:
+            self._schedule_tick()
+        now = clock()
+        for holder in tuple(self._holders):
+            holder.tend(now, self._tick)
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.get_running_loop().create_task(work)
+        self._tasks[task] = None
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        del self._tasks[task]
+        if not task.cancelled() and (error := task.exception()):
+            logger.debug("Background work ended with %s", type(error).__name__)
+
+    def pauses(self, first: float = 0.05, longest: float = 5.0) -> Iterator[float]:
+        """Backoff with jitter, so that waiting attempts do not ask in step."""
+        pause = first
+        while True:
+            yield pause * self.chance.uniform(0.5, 1.0)
+            pause = min(pause * 2, longest)
+
+    async def close(self) -> None:
+        """Give outcomes that are not yet stored a moment to get there."""
+        if self._tasks:
+            _, unfinished = await asyncio.wait(self._tasks, timeout=_SHUTDOWN_GRACE)
+            for task in unfinished:
+                task.cancel()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None

@@ -1,0 +1,1 @@
+"""Where the guard meets Temporal: the plugin, its interceptor, activities and sweeper."""

@@ -1,0 +1,155 @@
+"""What the plugin adds to one worker, and runs beside it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+from temporalio.client import Client
+from temporalio.runtime import Runtime
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
+
+from temporal_once.errors import ConfigurationError
+from temporal_once.guard.declaration import activity_name, is_status_query
+from temporal_once.guard.guard import Guard
+from temporal_once.guard.metrics import Metrics
+from temporal_once.guard.operation import Operation, operations_of
+from temporal_once.store.database import DatabaseLike
+from temporal_once.store.sql import SqlStore
+from temporal_once.temporal.interceptor import GuardInterceptor
+from temporal_once.temporal.relay import relay
+from temporal_once.temporal.status import status_activity_for
+from temporal_once.temporal.sweeper import Sweeper, SweeperWorkflow, sweeper_queue
+
+
+@dataclass(frozen=True)
+class Options:
+    lease: timedelta
+    sweep_every: timedelta | None
+    shares_with: Collection[str]
+    max_result_bytes: int
+
+
+class SharedStore:
+    """One store for all the workers of a plugin, so that they share connections and commits."""
+
+    def __init__(self, database: DatabaseLike) -> None:
+        self._database = database
+        self._users = 0
+
+    @cached_property
+    def store(self) -> SqlStore:
+        return SqlStore(self._database)
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        self._users += 1
+        try:
+            await self.store.open()
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                await self.store.close()
+
+
+class Service(GuardInterceptor):
+    """It is also the worker's interceptor, which is how the plugin finds it again."""
+
+    @classmethod
+    def install(cls, config: WorkerConfig, shared: SharedStore, options: Options) -> None:
+        # The plugin registers status queries itself, so listing one is harmless.
+        activities = [
+            a for a in config.get("activities", ()) if activity_name(a) or not is_status_query(a)
+        ]
+        operations = operations_of(activities, options.lease)
+        if not operations:
+            return
+        executor = config.get("activity_executor")
+        threaded = executor is None or isinstance(executor, ThreadPoolExecutor)
+        if not threaded and any(operation.in_thread for operation in operations):
+            raise ConfigurationError("A guarded sync activity needs a ThreadPoolExecutor.")
+        service = cls(config["client"], config["task_queue"], operations, shared, options)
+        statuses = [status_activity_for(service.guard, shared.store, o) for o in operations]
+        config["activities"] = [*activities, *statuses]
+        config["interceptors"] = [*config.get("interceptors", ()), service]
+
+    def __init__(
+        self,
+        client: Client,
+        task_queue: str,
+        operations: Sequence[Operation],
+        shared: SharedStore,
+        options: Options,
+    ) -> None:
+        metrics = Metrics((client.service_client.config.runtime or Runtime.default()).metric_meter)
+        shared.store.on_latency = metrics.store_latency
+        guard = Guard(
+            shared.store,
+            client.data_converter,
+            lease=options.lease,
+            shares_with=options.shares_with,
+            max_result_bytes=options.max_result_bytes,
+            metrics=metrics,
+        )
+        super().__init__(guard, operations)
+        self._client = client
+        self._task_queue = task_queue
+        self._shared = shared
+        self._options = options
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        store, operations = self._shared.store, list(self.operations.values())
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self._shared.opened())
+            await self.guard.declare(operations)
+            stack.push_async_callback(self.guard.close)
+            await stack.enter_async_context(_in_background(relay(store.database, self._client)))
+            if every := self._options.sweep_every:
+                sweeper = Sweeper(
+                    self.guard, store, self._client, self._task_queue, operations, every
+                )
+                await stack.enter_async_context(_in_background(sweeper.keep_scheduled()))
+                inner = self._inner_worker([SweeperWorkflow], [sweeper.sweep_activity])
+                running = asyncio.create_task(inner.run())
+                stack.push_async_callback(asyncio.wait, [running])
+                stack.push_async_callback(inner.shutdown)
+            yield
+
+    def _inner_worker(self, workflows: list[type], activities: list[Callable[..., Any]]) -> Worker:
+        # The client's plugins and interceptors are meant for the user's workers, not for this one.
+        bare = self._client.config(active_config=True)
+        bare["plugins"], bare["interceptors"] = [], []
+        return Worker(
+            Client(**bare),
+            task_queue=sweeper_queue(self._task_queue),
+            workflows=workflows,
+            activities=activities,
+            max_cached_workflows=0,
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+        )
+
+
+@asynccontextmanager
+async def _in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def fail_without_hanging(worker: Worker, run: Callable[[Worker], Awaitable[None]]) -> None:
+    """`shutdown()` waits for ever on a worker that never ran, so run it, already stopping."""
+    stopping = asyncio.create_task(worker.shutdown())
+    await asyncio.sleep(0)
+    with suppress(Exception):
+        await run(worker)
+    stopping.cancel()

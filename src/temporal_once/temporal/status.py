@@ -1,0 +1,36 @@
+"""The activity through which `execute` runs an operation's status query."""
+
+from collections.abc import Callable
+from typing import Any
+
+from temporalio import activity
+from temporalio.common import RawValue
+
+from temporal_once.guard.call import Replay
+from temporal_once.guard.guard import Guard
+from temporal_once.guard.operation import Operation
+from temporal_once.rules import proof
+from temporal_once.store.sql import SqlStore
+from temporal_once.temporal.calls import origin_of
+from temporal_once.workflow.protocol import Verdict, status_activity
+
+
+def status_activity_for(guard: Guard, store: SqlStore, operation: Operation) -> Callable[..., Any]:
+    async def status(question, *args):  # type: ignore[no-untyped-def]
+        # No annotations: Temporal would apply them by position. The guard decodes the arguments.
+        info = activity.info()
+        found = await guard.check(operation, origin_of(info), args, may_send=question["may_send"])
+        if isinstance(found, Replay):
+            if guard.runtime.payloads.sealers.converter_reads_context:
+                return Verdict("replay").as_result()
+            return RawValue(found.payload)
+        if not found.must_wait:
+            return Verdict("send").as_result()
+        record = found.record
+        blocking = operation.original if operation.original and record.undo else operation
+        pause = proof.pause_before_asking(record, blocking.policy)
+        if info.workflow_id and not await store.watch(record, info.namespace, info.workflow_id):
+            pause = min(pause, proof.SHORTEST_PAUSE)
+        return Verdict("wait", record.id, pause).as_result()
+
+    return activity.defn(name=status_activity(operation.activity_name))(status)

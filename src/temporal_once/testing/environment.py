@@ -1,0 +1,94 @@
+"""Temporal's `ActivityEnvironment`, with the guard."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar, cast
+
+from temporalio.client import Client
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.converter import DataConverter
+from temporalio.testing import ActivityEnvironment
+
+from temporal_once.guard.call import Replay
+from temporal_once.guard.declaration import declaration_of
+from temporal_once.guard.guard import DEFAULT_LEASE, Guard
+from temporal_once.guard.operation import Operation, operations_of
+from temporal_once.store.database import DatabaseLike
+from temporal_once.store.memory import MemoryStore
+from temporal_once.store.protocol import Store
+from temporal_once.store.sql import SqlStore
+from temporal_once.temporal.calls import call_of
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+
+class OnceEnvironment(ActivityEnvironment):
+    """Each `run` is one attempt, and all the runs of an environment share a store.
+
+    Args:
+        activities: Activities that an undo reverses, if they are methods of another instance.
+        database: Needed for transactional activities. By default the store is in memory.
+        timeout: How long an attempt may run, or wait for its status query.
+    """
+
+    def __init__(
+        self,
+        client: Client | None = None,
+        *,
+        activities: Sequence[Callable[..., Any]] = (),
+        database: DatabaseLike | None = None,
+        data_converter: DataConverter = pydantic_data_converter,
+        lease: timedelta = DEFAULT_LEASE,
+        timeout: timedelta = timedelta(seconds=5),
+    ) -> None:
+        super().__init__(client)
+        self.info = dataclasses.replace(
+            self.info, start_to_close_timeout=timeout, schedule_to_close_timeout=None
+        )
+        self.payload_converter = data_converter.payload_converter
+        self._known = list(activities)
+        self._database = database
+        self._memory = MemoryStore()
+        self._data_converter = data_converter
+        self._lease = lease
+
+    def run(
+        self, fn: Callable[Params, Result], *args: Params.args, **kwargs: Params.kwargs
+    ) -> Result:
+        """Run an activity. As in Temporal's environment, await it only if it is async."""
+        if not declaration_of(fn):
+            return super().run(fn, *args, **kwargs)
+        if kwargs:
+            raise TypeError("Temporal passes an activity positional arguments only.")
+        if fn not in self._known:
+            self._known.append(fn)
+        others = [known for known in self._known if known != fn]
+        [operation] = [o for o in operations_of([*others, fn], self._lease) if o.activity is fn]
+        attempt = super().run(self._attempt, operation, args)
+        if not operation.in_thread:
+            return cast(Result, attempt)
+        with ThreadPoolExecutor(1) as thread:  # the caller's own thread may have a running loop
+            return cast(Result, thread.submit(asyncio.run, attempt).result())
+
+    async def _attempt(self, operation: Operation, args: Sequence[Any]) -> Any:
+        async def invoke(args: Sequence[Any]) -> Any:
+            if operation.in_thread:
+                return await asyncio.to_thread(operation.activity, *args)
+            return await operation.activity(*args)
+
+        async with AsyncExitStack() as stack:
+            store: Store = self._memory
+            if self._database is not None:
+                store = sql = SqlStore(self._database)
+                stack.push_async_callback(sql.close)
+                await sql.open()
+            guard = Guard(store, self._data_converter, lease=self._lease)
+            stack.push_async_callback(guard.close)
+            await guard.declare([operation])
+            result = await guard.run(operation, call_of(args, invoke))
+        return result.value() if isinstance(result, Replay) else result
