@@ -1,0 +1,3 @@
+from temporal_once.cli import main
+
+main()
