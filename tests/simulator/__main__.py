@@ -1,0 +1,95 @@
+"""Run schedules, and print what they met. A failure prints its seed and how to see it again."""
+
+import argparse
+import sys
+import time
+from collections import Counter
+
+from tests.simulator import checks
+from tests.simulator.history import CHARGE, REFUND
+from tests.simulator.world import simulate
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser("python -m tests.simulator", description=__doc__)
+    parser.add_argument("--schedules", type=int, default=1000, help="how many (default: 1000)")
+    parser.add_argument("--seed", type=int, default=0, help="of the first; the rest count up")
+    parser.add_argument(
+        "--past-limit",
+        action="store_true",
+        help="freeze senders for longer than absent_after: any harm must then open a review",
+    )
+    parser.add_argument("--trace", action="store_true", help="print each schedule's events")
+    options = parser.parse_args(arguments)
+    if options.schedules < 1:
+        parser.error("--schedules must be 1 or more")
+
+    began, tally, failed = time.process_time(), Tally(), 0
+    seeds = range(options.seed, options.seed + options.schedules)
+    for history in simulate(seeds, past_limit=options.past_limit):
+        tally.add(history)
+        if options.trace:
+            print(history.told())
+        if violations := checks.violations(history):
+            failed += 1
+            print(explain(history, violations), flush=True)
+    print(tally)
+    print(
+        f"{options.schedules:,} schedules from seed {options.seed}, {failed:,} with a violation, "
+        f"in {time.process_time() - began:.0f} s of processor time"
+    )
+    return 1 if failed else 0
+
+
+def explain(history, violations):
+    command = f"python -m tests.simulator --schedules 1 --seed {history.seed} --trace"
+    return "\n".join(
+        [
+            *(f"seed {history.seed}: {v.broken} ({v.operation} {v.detail})" for v in violations),
+            f"  {command}{' --past-limit' * history.plan.past_limit}",
+        ]
+    )
+
+
+class Tally:
+    """Shows that the schedules reached the states that matter."""
+
+    def __init__(self):
+        self.providers, self.faults, self.events = Counter(), Counter(), Counter()
+        self.reviews, self.endings, self.outcomes = Counter(), Counter(), Counter()
+
+    def add(self, history):
+        self.providers[history.plan.provider.name] += 1
+        self.faults.update(history.faults)
+        self.events.update(commit.event or "renewed" for commit in history.commits)
+        self.reviews.update(kind for commit in history.commits for kind in commit.reviews)
+        self.endings[history.states.get(CHARGE, "no record")] += 1
+        harmed = any(checks.harms(history))
+        alarmed = any(checks.alarmed(history, operation) for operation in (CHARGE, REFUND))
+        self.outcomes.update(
+            {
+                "charges applied": len(history.effects(CHARGE)),
+                "refunds applied": len(history.effects(REFUND)),
+                "schedules with a doubt": any(c.state == "in_doubt" for c in history.commits),
+                "schedules with a second or denied effect": harmed,
+                "schedules with a review of one that did not happen": alarmed and not harmed,
+            }
+        )
+
+    def __str__(self):
+        sections = {
+            "Providers": self.providers,
+            "Faults": self.faults,
+            "Commits": self.events,
+            "Reviews opened": self.reviews,
+            "The charge ended": self.endings,
+            "Outcomes": self.outcomes,
+        }
+        return "\n".join(
+            f"{title}\n" + "".join(f"{n:>12,}  {name}\n" for name, n in counts.most_common())
+            for title, counts in sections.items()
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,108 @@
+"""A charge and its refund, declared for each kind of provider as a user would declare them."""
+
+import asyncio
+from contextvars import ContextVar
+from datetime import timedelta
+from functools import cache
+
+from sqlalchemy.util import await_only
+from temporalio import activity
+
+from temporal_once import (
+    Applied,
+    Declined,
+    NeedsReview,
+    NotFound,
+    NotSent,
+    Pending,
+    current_operation,
+    guarded,
+    status_query,
+)
+from temporal_once.guard.operation import operations_of
+from tests.simulator.history import CHARGE, REFUND
+from tests.simulator.plan import LEASE, REVIEW_AFTER
+
+ORDER = "order-1"
+current_attempt = ContextVar("current_attempt")
+
+
+@cache
+def operations_for(provider, threads):
+    charge = _declare(CHARGE, provider, threads, undoes=None)
+    refund = _declare(REFUND, provider, threads, undoes=charge)
+    return {o.name: o for o in operations_of([charge, refund], timedelta(seconds=LEASE))}
+
+
+def _declare(name, provider, threads, undoes):
+    async def in_task(order: str) -> str:
+        return await _perform(name, provider)
+
+    def in_thread(order: str) -> str:
+        # The thread is a greenlet, which blocks in virtual time.
+        return await_only(_perform(name, provider))
+
+    async def query(order: str):
+        return await _look_up(provider)
+
+    declared = guarded(
+        key="order",
+        undoes=undoes,
+        provider_dedupes_for=_duration(provider.dedupes_for),
+        review_after=_duration(REVIEW_AFTER),
+    )(activity.defn(name=name)(in_thread if threads else in_task))
+    if provider.looks_up:
+        status_query(declared, absent_after=_duration(provider.absent_after))(query)
+    return declared
+
+
+async def _perform(name, provider):
+    attempt, operation = current_attempt.get(), current_operation()
+    worker = attempt.worker
+    world, reference = worker.world, operation.id
+    worker.unsent += 1
+    try:
+        if world.strikes("slow body"):
+            await asyncio.sleep(world.up_to(4 * LEASE))
+        if provider.two_steps:
+            created = f"{world.chance.getrandbits(32):08x}"
+            reference = await operation.checkpoint("intent", created)
+        attempt.raise_if_interrupted()
+        if world.strikes("connection refused"):
+            raise NotSent("connection refused")
+        # The worst moment for a freeze: past every check, with the request not yet on the wire.
+        worker.tempt_fate(about_to_send=name)
+    finally:
+        worker.unsent -= 1
+    reply = worker.create_future()
+    target = operation.original.result if name == REFUND else None
+    worker.call_soon(world.provider.send, name, reference, target, reply)
+    state, id = await reply
+    if world.chance.random() < 0.5:  # else the thread had shielded its last lines
+        attempt.raise_if_interrupted()
+    if state == "declined":
+        raise Declined("insufficient funds")
+    if state == "pending":
+        raise TimeoutError("still pending")
+    return id
+
+
+async def _look_up(provider):
+    worker, operation = asyncio.get_running_loop(), current_operation()
+    reference = operation.checkpoints.get("intent") if provider.two_steps else operation.id
+    reply = worker.create_future()
+    worker.world.provider.look_up(reference, reply)
+    match await reply:
+        case "applied", id:
+            return Applied(id)
+        case "declined", _:
+            return Declined("insufficient funds")
+        case "pending", _:
+            return Pending()
+        case "ambiguous", _:
+            return NeedsReview("several matches")
+    return NotFound()
+
+
+def _duration(seconds):
+    return None if seconds is None else timedelta(seconds=seconds)

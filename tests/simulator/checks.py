@@ -1,0 +1,116 @@
+"""The guarantee, judged by the provider's ledger. Nothing here imports the library."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from tests.simulator.history import CHARGE, REFUND
+
+NOT_APPLIED = ("declined", "voided")
+APPLIED = ("succeeded", "undoing", "undone")
+SETTLED = ("succeeded", "undone", *NOT_APPLIED)
+ALARMS = ("second_effect", "late_effect")
+
+
+class Broken(StrEnum):
+    DOUBLED = "an effect happened twice"
+    DENIED = "an effect was reported as not applied"
+    INVENTED = "a success has no effect behind it"
+    STALE_SUCCESS = "a success was replayed after its undo"
+    UNSETTLED = "something waits for ever, unseen or without need"
+    UNREPORTED = "harm past the limit opened no review"
+    CRASHED = "the library raised an error of no known kind"
+
+
+class Violation(NamedTuple):
+    broken: Broken
+    operation: str
+    detail: str
+
+
+def violations(history):
+    found = [
+        *_invented(history),
+        *_stale_successes(history),
+        *unsettled(history),
+        *(Violation(Broken.CRASHED, "", error) for error in history.errors),
+    ]
+    for harm in harms(history):
+        if harm.operation not in history.overran:
+            found.append(harm)
+        elif not alarmed(history, harm.operation):
+            found.append(harm._replace(broken=Broken.UNREPORTED, detail=harm.broken.value))
+    return found
+
+
+def harms(history):
+    """What must never happen within the limit, and must open a review past it."""
+    for operation in (CHARGE, REFUND):
+        effects = history.effects(operation)
+        if len(effects) > 1:
+            yield Violation(Broken.DOUBLED, operation, ", ".join(e.id for e in effects))
+        reopenings = [
+            c.at for c in history.commits if c.operation == operation and c.event == "reopened"
+        ]
+        for effect in effects:
+            for at, denial in _denials(history, operation):
+                if not any(at <= reopened <= effect.sent_at for reopened in reopenings):
+                    yield Violation(Broken.DENIED, operation, f"{effect.id}: {denial} at {at:.3f}")
+                    break
+
+
+def alarmed(history, operation):
+    opened = (kind for c in history.commits if c.operation == operation for kind in c.reviews)
+    return any(kind in ALARMS for kind in opened)
+
+
+def _denials(history, operation):
+    for commit in history.commits:
+        if commit.operation == operation and commit.state in NOT_APPLIED:
+            yield commit.at, commit.state
+    for report in history.reports:
+        own = report.operation == operation and report.error in ("Declined", "Voided")
+        if own or (operation == CHARGE and report.error == "NothingToUndo"):
+            yield report.began_at, report.error
+
+
+def _invented(history):
+    ids = {operation: [e.id for e in history.effects(operation)] for operation in (CHARGE, REFUND)}
+    for report in history.reports:
+        if report.error is None and report.result not in ids[report.operation]:
+            yield Violation(Broken.INVENTED, report.operation, f"returned {report.result}")
+    for operation, state in history.states.items():
+        if (state in APPLIED and not ids[operation]) or (state == "undone" and not ids[REFUND]):
+            yield Violation(Broken.INVENTED, operation, f"is {state}")
+    for refund in history.effects(REFUND):
+        if refund.target not in ids[CHARGE]:
+            yield Violation(Broken.INVENTED, REFUND, f"gave back {refund.target}")
+
+
+def _stale_successes(history):
+    refunds = [entry.sent_at for entry in history.ledger if entry.operation == REFUND]
+    for report in history.reports:
+        succeeded = report.operation == CHARGE and report.error is None
+        if succeeded and any(sent_at < report.began_at for sent_at in refunds):
+            yield Violation(Broken.STALE_SUCCESS, CHARGE, f"to a call at {report.began_at:.3f}")
+
+
+def unsettled(history):
+    """A review excuses the wait only where asking the provider cannot end it."""
+    provable = history.plan.provider.absent_after is not None
+    misled = history.faults["look-up ambiguous"] or history.overran
+    reviewed = {operation for operation, _ in history.open_reviews}
+    with_a_person = set()
+    for operation, state in history.states.items():
+        if state in SETTLED:
+            continue
+        if state == "undoing":
+            needs_a_person = history.states.get(REFUND) != "succeeded"
+        else:
+            needs_a_person = state == "in_doubt" and (misled or not provable)
+        if not (needs_a_person and operation in reviewed):
+            yield Violation(Broken.UNSETTLED, operation, f"is still {state}")
+        elif state == "in_doubt":
+            with_a_person.add(operation)
+    for operation in history.waiting:
+        if not with_a_person & {operation, CHARGE}:
+            yield Violation(Broken.UNSETTLED, operation, "its workflow still waits")

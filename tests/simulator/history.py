@@ -1,0 +1,65 @@
+"""What happened in a schedule, as plain data. The checks see this and nothing else."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tests.simulator.plan import Plan
+
+CHARGE, REFUND = "charge", "refund"
+
+
+@dataclass
+class Entry:
+    """A line of the provider's ledger."""
+
+    id: str
+    operation: str
+    reference: str
+    target: str | None  # the charge that a refund gives back
+    state: str  # pending, applied or declined
+    sent_at: float
+    landed_at: float
+    visible_at: float
+
+
+@dataclass
+class Report:
+    """What a caller was told: a result, or else the type of an error."""
+
+    operation: str
+    began_at: float
+    result: str | None = None
+    error: str | None = None
+
+
+@dataclass
+class Commit:
+    at: float
+    operation: str
+    event: str | None
+    state: str
+    reviews: tuple[str, ...]  # the kinds that it opened
+
+
+@dataclass
+class History:
+    seed: int
+    plan: Plan
+    ledger: list[Entry] = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+    commits: list[Commit] = field(default_factory=list)
+    overran: set[str] = field(default_factory=set)  # operations with a body frozen past the limit
+    faults: Counter[str] = field(default_factory=Counter)
+    trace: list[tuple] = field(default_factory=list)
+    # At the end:
+    states: dict[str, str] = field(default_factory=dict)
+    open_reviews: set[tuple[str, str]] = field(default_factory=set)
+    waiting: list[str] = field(default_factory=list)  # the operation of each unfinished workflow
+    errors: list[str] = field(default_factory=list)
+
+    def effects(self, operation):
+        return [e for e in self.ledger if e.operation == operation and e.state == "applied"]
+
+    def told(self):
+        lines = (f"{at:9.3f}  {' '.join(map(str, words))}" for at, *words in self.trace)
+        return "\n".join([str(self.plan), *lines])

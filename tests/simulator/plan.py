@@ -1,0 +1,98 @@
+"""What a seed decides before a schedule starts, and the bounds that the faults keep to."""
+
+from dataclasses import dataclass
+
+# The design's assumptions, in seconds. The declarations allow for exactly these, with no slack.
+TRANSIT = 2.0  # from leaving the worker to reaching the provider
+LAG = 2.0  # from reaching the provider to showing in its look-up
+STALL = 1.0  # a freeze of a body that has yet to send
+ABSENT_AFTER = TRANSIT + LAG + STALL
+WINDOW = 10 * (TRANSIT + STALL)  # the guard leaves a tenth of a dedupe window unused
+
+LEASE = 3.0
+REVIEW_AFTER = 40.0
+SWEEP_EVERY = 10.0
+TIME_TO_SETTLE = 400.0  # once the faults have stopped
+
+
+@dataclass(frozen=True)
+class ProviderKind:
+    name: str
+    dedupes_for: float | None = None
+    looks_up: bool = False
+    absent_after: float | None = None
+    two_steps: bool = False  # create, checkpoint, confirm: it dedupes on the id that it gave
+
+
+PROVIDERS = (
+    ProviderKind("dedupes", dedupes_for=WINDOW),
+    ProviderKind("dedupes, look-up", WINDOW / 2, looks_up=True, absent_after=ABSENT_AFTER),
+    ProviderKind("look-up", looks_up=True, absent_after=ABSENT_AFTER),
+    ProviderKind("look-up, no proof", looks_up=True),
+    ProviderKind("two steps", 86_400, looks_up=True, absent_after=ABSENT_AFTER, two_steps=True),
+    ProviderKind("neither"),
+)
+
+# The highest chance of each fault, each time that it could strike.
+FAULTS = {
+    "connection refused": 0.5,
+    "request lost": 0.8,
+    "request delayed": 0.9,
+    "reply lost": 0.9,
+    "reply delayed": 0.6,
+    "decline": 0.6,
+    "pending": 0.6,
+    "look-up lags": 0.9,
+    "look-up fails": 0.7,
+    "look-up delayed": 0.6,
+    "look-up ambiguous": 0.1,
+    "slow body": 0.7,
+    "thread queued": 0.5,
+    "store refuses": 0.2,
+    "store delayed": 0.2,
+    "acknowledgement lost": 0.3,
+    "write repeated": 0.3,
+    "commit after error": 0.2,
+    "store outage": 0.1,
+    "crash": 0.1,
+    "freeze": 0.15,
+    "attempt cancelled": 0.4,
+    "workflow terminated": 0.6,
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    provider: ProviderKind
+    threads: bool
+    workers: int
+    storm: float  # how long the faults last
+    rates: dict[str, float]
+    charges: int  # workflows that ask for the one charge, as duplicates and resets do
+    refunds: int
+    operator_until: float
+    past_limit: bool  # a body may be frozen for longer than `absent_after` allows
+
+    @classmethod
+    def draw(cls, chance, past_limit):
+        # Most faults are off in any one schedule: with all on, few would get far.
+        share = chance.choice((0.2, 0.4, 0.7))
+        rates = {
+            fault: highest * chance.uniform(0.3, 1)
+            for fault, highest in FAULTS.items()
+            if chance.random() < share
+        }
+        if past_limit:
+            rates["freeze past the limit"] = chance.uniform(0.3, 0.9)
+        storm = chance.choice((8, 20, 45))
+        return cls(
+            provider=chance.choice(PROVIDERS),
+            threads=chance.random() < 0.25,
+            workers=chance.randint(2, 3),
+            storm=storm,
+            rates=rates,
+            charges=chance.randint(1, 3),
+            refunds=chance.choice((0, 0, 1, 2)),
+            operator_until=chance.choice((0, storm, storm + TIME_TO_SETTLE)),
+            past_limit=past_limit,
+        )

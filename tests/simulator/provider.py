@@ -1,0 +1,74 @@
+"""The provider, and the network on the way to it."""
+
+from tests.simulator.history import Entry
+from tests.simulator.loop import answer
+from tests.simulator.plan import ABSENT_AFTER, LAG, TRANSIT
+
+
+class Provider:
+    def __init__(self, world):
+        self._world = world
+        self._ledger = world.history.ledger
+        self._window = world.plan.provider.dedupes_for or 0
+        self.unfinished = 0  # requests in transit or pending
+
+    def send(self, operation, reference, target, reply):
+        """A request has left its worker. Nothing can call it back."""
+        world = self._world
+        world.log("request:", operation, reference[:8], "leaves")
+        if world.strikes("request lost"):
+            world.after(world.up_to(TRANSIT), answer, reply, TimeoutError())
+            return
+        transit = world.up_to(TRANSIT) if world.strikes("request delayed") else world.moment()
+        if world.strikes("reply lost"):
+            world.after(world.chance.uniform(0, TRANSIT), answer, reply, TimeoutError())
+            reply = None
+        self.unfinished += 1
+        world.after(transit, self._land, operation, reference, target, world.now, reply)
+
+    def _land(self, operation, reference, target, sent_at, reply):
+        world = self._world
+        self.unfinished -= 1
+        remembered = (e for e in self._ledger if world.now < e.landed_at + self._window)
+        entry = next((e for e in remembered if e.reference == reference), None)
+        if entry is None:
+            lag = world.up_to(LAG) if world.strikes("look-up lags") else 0
+            id = f"{operation}-{len(self._ledger) + 1}"
+            entry = Entry(
+                id, operation, reference, target, "pending", sent_at, world.now, world.now + lag
+            )
+            self._ledger.append(entry)
+            self.unfinished += 1
+            if world.strikes("pending"):
+                world.after(world.up_to(4 * ABSENT_AFTER), self._decide, entry)
+            else:
+                self._decide(entry)
+        if reply:
+            delay = world.up_to(2 * ABSENT_AFTER) if world.strikes("reply delayed") else 0
+            world.after(delay + world.moment(), answer, reply, (entry.state, entry.id))
+
+    def _decide(self, entry):
+        self.unfinished -= 1
+        entry.state = "declined" if self._world.strikes("decline") else "applied"
+        self._world.log("provider:", entry.id, entry.state)
+
+    def shows(self, reference):
+        """One match, as most look-ups give: a second effect does not give itself away here."""
+        now = self._world.now
+        seen = [e for e in self._ledger if e.reference == reference and e.visible_at <= now]
+        entry = min(
+            seen, key=lambda e: ("applied", "pending", "declined").index(e.state), default=0
+        )
+        return (entry.state, entry.id) if entry else ("missing", None)
+
+    def look_up(self, reference, reply):
+        world = self._world
+        if world.strikes("look-up fails"):
+            found = ConnectionError()
+        elif world.strikes("look-up ambiguous"):
+            found = "ambiguous", None
+        else:
+            found = self.shows(reference)
+        world.log("look-up:", str(reference)[:8], repr(found))
+        delay = world.up_to(2 * ABSENT_AFTER) if world.strikes("look-up delayed") else 0
+        world.after(delay + world.moment(), answer, reply, found)

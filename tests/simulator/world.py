@@ -1,0 +1,154 @@
+"""One schedule: a storm of faults around one charge and its refund, and then calm."""
+
+import asyncio
+import contextvars
+import logging
+import random
+import traceback
+from contextlib import contextmanager, suppress
+from itertools import count
+from unittest import mock
+
+from temporal_once import StoreUnavailable
+from temporal_once.guard import sweeping
+from temporal_once.rules.record import SETTLED
+from temporal_once.workflow import executing
+from tests.simulator import checks
+from tests.simulator.activities import operations_for
+from tests.simulator.history import CHARGE, REFUND, History
+from tests.simulator.loop import Process, Scheduler
+from tests.simulator.operator import Operator
+from tests.simulator.plan import LEASE, SWEEP_EVERY, TIME_TO_SETTLE, Plan
+from tests.simulator.provider import Provider
+from tests.simulator.store import Database
+from tests.simulator.temporal import Temporal, WorkflowApi
+from tests.simulator.worker import Worker
+
+
+def simulate(seeds, *, past_limit=False):
+    """The history of each seed's schedule."""
+    for seed in seeds:
+        with _simulated_surroundings():
+            history = World(seed, past_limit).run()
+        yield history
+
+
+@contextmanager
+def _simulated_surroundings():
+    logger = logging.getLogger("temporal_once")
+    with (
+        mock.patch.object(executing, "workflow", WorkflowApi()),
+        mock.patch.object(logger, "disabled", True),
+    ):
+        yield
+
+
+class World:
+    def __init__(self, seed, past_limit):
+        self.chance = random.Random(seed)
+        self.plan = plan = Plan.draw(self.chance, past_limit)
+        self.history = History(seed, plan)
+        self.scheduler = Scheduler()
+        self.outside = Process(self.scheduler)  # all that is not a worker, and never fails
+        self.operations = operations_for(plan.provider, plan.threads)
+        self.database = Database(self)
+        self.provider = Provider(self)
+        self.temporal = Temporal(self)
+        self._rates = plan.rates
+        self._context = contextvars.Context()
+        self._names = (f"worker-{n}" for n in count(1))
+        self._workers = [Worker(self, next(self._names)) for _ in range(plan.workers)]
+
+    @property
+    def now(self):
+        return self.scheduler.now
+
+    def log(self, *words):
+        self.history.trace.append((self.scheduler.now, *words))
+
+    def after(self, seconds, function, *args):
+        self.outside.call_later(seconds, function, *args, context=self._context)
+
+    def strikes(self, fault):
+        if fault not in self._rates or self.chance.random() >= self._rates[fault]:
+            return False
+        self.history.faults[fault] += 1
+        self.log("fault:", fault)
+        return True
+
+    def moment(self):
+        return 0.001 + 0.02 * self.chance.random()
+
+    def up_to(self, longest):
+        """Often all but the whole of it: faults in the rules show at the edges."""
+        return longest * min(1.3 * self.chance.random(), 0.999)
+
+    def replace(self, worker):
+        self._workers.remove(worker)
+        self.after(self.up_to(LEASE), lambda: self._workers.append(Worker(self, next(self._names))))
+
+    async def any_worker(self):
+        while True:
+            await asyncio.sleep(self.moment())
+            if polling := [worker for worker in self._workers if not worker.frozen]:
+                return self.chance.choice(polling)
+            await asyncio.sleep(1)
+
+    def run(self):
+        plan, chance = self.plan, self.chance
+        for operation in [CHARGE] * plan.charges + [REFUND] * plan.refunds:
+            first = operation == CHARGE and chance.random() < 0.5
+            spread = 0.1 if first else chance.choice((LEASE, plan.storm - 1))
+            self.after(1 + chance.uniform(0, spread), self.temporal.start, operation)
+        for routine in (self._sweep_regularly(), self._meddle(), Operator(self).attend()):
+            self.outside.create_task(routine)
+        try:
+            self.scheduler.run_until(plan.storm)
+            self._rates = {}
+            self.log("the faults stop")
+            while not self._is_at_rest() and self.now < plan.storm + TIME_TO_SETTLE:
+                self.scheduler.run_until(self.now + SWEEP_EVERY)
+            self.history.errors = [
+                "".join(traceback.format_exception(error))
+                for error in self.scheduler.failures()
+                if not isinstance(error, StoreUnavailable)
+            ]
+        finally:
+            self.history, history = History(0, plan), self.history  # unwinding is not history
+            self.scheduler.close()
+        return history
+
+    def _is_at_rest(self):
+        history, records = self.history, self.database.records
+        history.states = {record.name: record.state.value for record in records.values()}
+        history.open_reviews = {
+            (records[id].name, kind.value) for id, kind in self.database.open_reviews
+        }
+        history.waiting = [
+            w.operation for w in self.temporal.workflows.values() if not w.task.done()
+        ]
+        working = any(
+            not task.done() and task.get_loop() in self._workers for task, _ in self.scheduler.tasks
+        )
+        return not (working or self.provider.unfinished or any(checks.unsettled(history)))
+
+    async def _meddle(self):
+        """Crashes and freezes at any time, besides those at a write or a send."""
+        while self._rates:
+            await asyncio.sleep(self.chance.uniform(0, LEASE))
+            if self._workers:
+                self.chance.choice(self._workers).tempt_fate()
+
+    async def _sweep_regularly(self):
+        while True:
+            await asyncio.sleep(self.chance.uniform(0.5, 1.5) * SWEEP_EVERY)
+            for record in list(self.database.records.values()):
+                if record.state not in SETTLED:
+                    worker = await self.any_worker()
+                    worker.create_task(self._sweep(worker, record))
+
+    async def _sweep(self, worker, due):
+        runtime, operation = worker.guard.runtime, self.operations[due.name]
+        with suppress(StoreUnavailable):
+            record = await runtime.store.read(due.id)
+            await sweeping.sweep(runtime, operation, record, self.temporal.is_gone)
