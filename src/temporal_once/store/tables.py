@@ -85,6 +85,12 @@ operations = Table(
     ),
 )
 
+# Every change that enters or can leave `in_doubt`. A call without faults makes none of them.
+DOUBT_EVENTS = (
+    "note = 0 AND (state = 'in_doubt' OR event IN ('resent', 'found_applied', 'found_declined', "
+    "'found_absent', 'resolved_applied', 'resolved_not_applied', 'late_succeeded'))"
+)
+
 journal = Table(
     "once_journal",
     metadata,
@@ -97,6 +103,7 @@ journal = Table(
     Column("state", Text, nullable=False),
     Column("detail", Text),
     Column("evidence", LargeBinary),
+    Index("once_journal_doubts", "at", **where(DOUBT_EVENTS)),
     sqlite_with_rowid=False,
 )
 

@@ -1,7 +1,7 @@
 """The plugin that users add to a client or a worker."""
 
 import dataclasses
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import AsyncExitStack
 from datetime import timedelta
 
@@ -15,7 +15,9 @@ from temporal_once.errors import ConfigurationError
 from temporal_once.guard.declaration import require_duration
 from temporal_once.guard.guard import DEFAULT_LEASE
 from temporal_once.guard.payloads import TEMPORAL_PAYLOAD_LIMIT
+from temporal_once.inbox.sources import Source
 from temporal_once.store.database import Database, DatabaseLike
+from temporal_once.temporal.notifications import check_sources
 from temporal_once.temporal.service import Options, Service, SharedStore, fail_without_hanging
 
 
@@ -28,6 +30,7 @@ class OncePlugin(SimplePlugin):
         sweep_every: How often the sweeper runs. None leaves abandoned operations unsettled.
         shares_with: Other Temporal namespaces whose operations are the same business operations.
         max_result_bytes: Your Temporal server's payload limit.
+        sources: The providers whose notifications this worker verifies and delivers.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class OncePlugin(SimplePlugin):
         sweep_every: timedelta | None = timedelta(minutes=1),
         shares_with: Collection[str] = (),
         max_result_bytes: int = TEMPORAL_PAYLOAD_LIMIT,
+        sources: Iterable[Source] = (),
     ) -> None:
         super().__init__(
             "temporal_once.OncePlugin",
@@ -55,7 +59,9 @@ class OncePlugin(SimplePlugin):
             raise ConfigurationError(f"`shares_with` takes a list: [{shares_with!r}].")
         Database(database)  # refuses a bad URL now, and connects to nothing
         self._store = SharedStore(database)
-        self._options = Options(lease, sweep_every, shares_with, max_result_bytes)
+        self._options = Options(
+            lease, sweep_every, shares_with, max_result_bytes, check_sources(sources)
+        )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         if _service_of(config):

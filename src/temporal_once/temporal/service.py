@@ -18,9 +18,11 @@ from temporal_once.guard.declaration import activity_name, is_status_query
 from temporal_once.guard.guard import Guard
 from temporal_once.guard.metrics import Metrics
 from temporal_once.guard.operation import Operation, operations_of
+from temporal_once.inbox.sources import Source
 from temporal_once.store.database import DatabaseLike
 from temporal_once.store.sql import SqlStore
 from temporal_once.temporal.interceptor import GuardInterceptor
+from temporal_once.temporal.notifications import serve_sources
 from temporal_once.temporal.relay import relay
 from temporal_once.temporal.status import status_activity_for
 from temporal_once.temporal.sweeper import Sweeper, SweeperWorkflow, sweeper_queue
@@ -32,6 +34,7 @@ class Options:
     sweep_every: timedelta | None
     shares_with: Collection[str]
     max_result_bytes: int
+    sources: Sequence[Source]
 
 
 class SharedStore:
@@ -40,6 +43,7 @@ class SharedStore:
     def __init__(self, database: DatabaseLike) -> None:
         self._database = database
         self._users = 0
+        self.served_queues: set[str] = set()
 
     @cached_property
     def store(self) -> SqlStore:
@@ -67,7 +71,7 @@ class Service(GuardInterceptor):
             a for a in config.get("activities", ()) if activity_name(a) or not is_status_query(a)
         ]
         operations = operations_of(activities, options.lease)
-        if not operations:
+        if not operations and not options.sources:
             return
         executor = config.get("activity_executor")
         threaded = executor is None or isinstance(executor, ThreadPoolExecutor)
@@ -110,7 +114,16 @@ class Service(GuardInterceptor):
             await self.guard.declare(operations)
             stack.push_async_callback(self.guard.close)
             await stack.enter_async_context(_in_background(relay(store.database, self._client)))
-            if every := self._options.sweep_every:
+            # A task queue's workflows and its activities may be two workers of one process.
+            if self._options.sources and self._task_queue not in self._shared.served_queues:
+                self._shared.served_queues.add(self._task_queue)
+                stack.callback(self._shared.served_queues.remove, self._task_queue)
+                await stack.enter_async_context(
+                    serve_sources(
+                        self._options.sources, store.database, self._client, self._task_queue
+                    )
+                )
+            if operations and (every := self._options.sweep_every):
                 sweeper = Sweeper(
                     self.guard, store, self._client, self._task_queue, operations, every
                 )

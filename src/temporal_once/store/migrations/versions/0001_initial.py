@@ -35,6 +35,43 @@ def upgrade(op: Operations) -> None:
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
+        "once_deliveries",
+        sa.Column("number", Serial, nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("source", Bytewise, nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("subject", Bytewise, nullable=False),
+        sa.Column("version", sa.Text(), nullable=True),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("decision", sa.Text(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("number"),
+    )
+    op.create_index("once_deliveries_subject", "once_deliveries", ["subject", "source", "number"])
+    op.create_table(
+        "once_digest_key",
+        sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("sealed", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "once_findings",
+        sa.Column("number", Serial, nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("source", Bytewise, nullable=False),
+        sa.Column("subject", Bytewise, nullable=False),
+        sa.Column("version", sa.Text(), nullable=True),
+        sa.Column("state", sa.Text(), nullable=True),
+        sa.Column("outcome", sa.Text(), nullable=False),
+        sa.Column("began_at", sa.Double(), nullable=True),
+        sa.Column("decided_by", sa.Text(), nullable=True),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("number"),
+    )
+    op.create_index("once_findings_subject", "once_findings", ["source", "subject", "number"])
+    op.create_table(
         "once_journal",
         sa.Column("operation", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.Column("revision", sa.Integer(), autoincrement=False, nullable=False),
@@ -45,6 +82,24 @@ def upgrade(op: Operations) -> None:
         sa.Column("detail", sa.Text(), nullable=True),
         sa.Column("evidence", sa.LargeBinary(), nullable=True),
         sa.PrimaryKeyConstraint("operation", "revision", "note"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index(
+        "once_journal_doubts",
+        "once_journal",
+        ["at"],
+        **where(
+            "note = 0 AND (state = 'in_doubt' OR event IN ('resent', 'found_applied', 'found_declined', 'found_absent', 'resolved_applied', 'resolved_not_applied', 'late_succeeded'))"
+        ),
+    )
+    op.create_table(
+        "once_marks",
+        sa.Column("source", Bytewise, nullable=False),
+        sa.Column("name", Bytewise, nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("delivery", sa.BigInteger(), nullable=False),
+        sa.Column("subject", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("source", "name"),
         sqlite_with_rowid=False,
     )
     op.create_table(
@@ -100,14 +155,17 @@ def upgrade(op: Operations) -> None:
         "once_outbox",
         sa.Column("id", Serial, nullable=False),
         sa.Column("namespace", sa.Text(), nullable=False),
-        sa.Column("workflow_id", sa.Text(), nullable=False),
+        sa.Column("workflow_id", Bytewise, nullable=False),
         sa.Column("topic", sa.Text(), nullable=False),
+        sa.Column("source", sa.Text(), nullable=True),
+        sa.Column("bounced", sa.Boolean(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("due_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sqlite_autoincrement=True,
     )
-    op.create_index("once_outbox_due", "once_outbox", ["namespace", "due_at"])
+    op.create_index("once_outbox_due", "once_outbox", ["namespace", "bounced", "due_at"])
+    op.create_index("once_outbox_workflow", "once_outbox", ["workflow_id"])
     op.create_table(
         "once_review_history",
         sa.Column("id", Serial, nullable=False),
@@ -146,6 +204,27 @@ def upgrade(op: Operations) -> None:
         **where("subject IS NOT NULL"),
     )
     op.create_table(
+        "once_sources",
+        sa.Column("name", Bytewise, nullable=False),
+        sa.Column("rules", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "once_subjects",
+        sa.Column("source", Bytewise, nullable=False),
+        sa.Column("subject", Bytewise, nullable=False),
+        sa.Column("head", sa.Text(), nullable=False),
+        sa.Column("awaiting", sa.Boolean(), nullable=False),
+        sa.Column("ask_at", sa.Double(), nullable=True),
+        sa.Column("namespace", sa.Text(), nullable=True),
+        sa.Column("workflow_id", sa.Text(), nullable=True),
+        sa.Column("data", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("source", "subject"),
+    )
+    op.create_index(
+        "once_subjects_ask", "once_subjects", ["source", "ask_at"], **where("ask_at IS NOT NULL")
+    )
+    op.create_table(
         "once_terms",
         sa.Column("term", Bytewise, nullable=False),
         sa.Column("operation", sa.BigInteger(), autoincrement=False, nullable=False),
@@ -158,4 +237,13 @@ def upgrade(op: Operations) -> None:
         sa.Column("namespace", sa.Text(), nullable=False),
         sa.Column("workflow_id", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("operation", "namespace", "workflow_id"),
+    )
+    op.create_table(
+        "once_watchers",
+        sa.Column("source", Bytewise, nullable=False),
+        sa.Column("subject", Bytewise, nullable=False),
+        sa.Column("namespace", sa.Text(), nullable=False),
+        sa.Column("workflow_id", sa.Text(), nullable=False),
+        sa.Column("told", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("source", "subject", "namespace", "workflow_id"),
     )
