@@ -1,0 +1,227 @@
+"""The inbox as its users call it."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from sqlalchemy import Connection
+from temporalio.client import Client
+from temporalio.converter import DataConverter
+
+from temporal_once.errors import DecisionRefused
+from temporal_once.inbox.delivery import Courier
+from temporal_once.inbox.events import Event, InvalidEvent, Receipt, Snapshot
+from temporal_once.inbox.intake import Intake
+from temporal_once.inbox.settling import Settler
+from temporal_once.inbox.sources import Source, by_name
+from temporal_once.inbox.vault import Vault
+from temporal_once.rules.decisions import sign
+from temporal_once.rules.notifications import Decision
+from temporal_once.store import inbox_ledger, schema
+from temporal_once.store import inbox_views as views
+from temporal_once.store.database import Database, DatabaseLike
+from temporal_once.store.inbox_views import Finding, LogEntry, Subject, SubjectReview
+
+T = TypeVar("T")
+PAGE = 100
+
+
+class Inbox:
+    """Receives notifications, and shows what came of them. It connects on first use.
+
+    Args:
+        database: The worker's database, as a URL or an engine.
+        sources: Declarations. Any other source sends full snapshots with versions.
+        client: Lets changes reach workflows straight after their commit.
+        data_converter: The worker's, for its codec. By default the client's.
+        namespace: Where the workflows that subjects map to run. By default the client's.
+        create: Whether an empty database gets its tables.
+    """
+
+    def __init__(
+        self,
+        database: DatabaseLike | Database,
+        *,
+        sources: Iterable[Source] = (),
+        client: Client | None = None,
+        data_converter: DataConverter | None = None,
+        namespace: str | None = None,
+        create: bool = True,
+    ) -> None:
+        self.sources: Mapping[str, Source] = by_name(sources)
+        self._owns_database = not isinstance(database, Database)
+        self._database = database if isinstance(database, Database) else Database(database)
+        self._vault = Vault(
+            data_converter or (client.data_converter if client else DataConverter.default),
+            namespace or (client.namespace if client else "default"),
+        )
+        self._intake = Intake(self._database, self._vault, self.sources)
+        self._settler = Settler(self._database, self._vault)
+        self._courier = Courier(self._database, client) if client else None
+        self._create = create
+        self._is_open = False
+        self._opening: asyncio.Future[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.open()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def open(self) -> None:
+        """Check the database now, and record the declarations in it."""
+        if not self._is_open:
+            # Shared, so that in an outage callers fail together and not one after another.
+            if self._opening is None or self._opening.done():
+                self._opening = asyncio.ensure_future(self._open())
+            await asyncio.shield(self._opening)
+
+    async def _open(self) -> None:
+        await schema.prepare(self._database, create=self._create)
+        if self.sources:
+            await self._vault.digester(self._database)  # a missing codec shows at the start
+            rules = {name: source.rules for name, source in self.sources.items()}
+            await self._database.write(lambda c: inbox_ledger.declare(c, rules))
+        self._is_open = True
+
+    async def close(self) -> None:
+        await self._intake.drain()
+        if self._courier:
+            await self._courier.drain()
+        if self._owns_database:
+            await self._database.close()
+
+    async def receive(self, event: Event | Mapping[str, Any]) -> Receipt:
+        """Log the event and decide on it. When this returns, it is safe to acknowledge."""
+        return (await self.receive_many([event]))[0]
+
+    async def receive_many(
+        self,
+        events: Iterable[Event | Mapping[str, Any]],
+        *,
+        on_invalid: Callable[[int, InvalidEvent], object] | None = None,
+    ) -> list[Receipt]:
+        """Receive events in order, in one transaction.
+
+        A malformed event fails the whole call, unless `on_invalid` is there to be given its index
+        and the error. It then has no receipt.
+        """
+        await self.open()
+        batch = []
+        for index, event in enumerate(events):
+            try:
+                batch.append(await self._intake.prepare(event))
+            except InvalidEvent as error:
+                if on_invalid is None:
+                    error.add_note(f"It is the event at index {index} of the call.")
+                    raise
+                on_invalid(index, error)
+        receipts = await self._intake.commit(batch)
+        self._deliver()
+        return receipts
+
+    async def subjects(
+        self,
+        *,
+        source: str | None = None,
+        awaiting_verification: bool | None = None,
+        after: Subject | tuple[str, str] | None = None,
+        limit: int = PAGE,
+    ) -> list[Subject]:
+        """Subjects in order of source and name. `after` is the last of the page before."""
+        start = (after.source, after.subject) if isinstance(after, Subject) else after
+        return await self._read(
+            views.list_subjects,
+            limit=limit,
+            after=start,
+            source=source,
+            awaiting=awaiting_verification,
+        )
+
+    async def subject(self, source: str, subject: str) -> Subject | None:
+        return await self._read(views.find_subject, source=source, subject=subject)
+
+    async def log(
+        self,
+        *,
+        source: str | None = None,
+        subject: str | None = None,
+        decision: str | None = None,
+        after: int = 0,
+        limit: int = PAGE,
+    ) -> list[LogEntry]:
+        """Deliveries, oldest first. `after` is the number of the last one of the page before."""
+        which = {"source": source, "subject": subject, "decision": decision and str(decision)}
+        return await self._read(views.list_log, limit=limit, after=after, **which)
+
+    async def counts(self) -> dict[Decision, int]:
+        return await self._read(views.count_decisions)
+
+    async def findings(
+        self, source: str, subject: str, *, after: int = 0, limit: int = PAGE
+    ) -> list[Finding]:
+        """What status queries and people found, oldest first."""
+        return await self._read(
+            views.list_findings, limit=limit, after=after, source=source, subject=subject
+        )
+
+    async def reviews(
+        self,
+        *,
+        source: str | None = None,
+        subject: str | None = None,
+        include_closed: bool = False,
+        after: int = 0,
+        limit: int = PAGE,
+    ) -> list[SubjectReview]:
+        """Reviews of subjects, oldest first. `after` is the id of the last of the page before."""
+        which = {"source": source, "subject": subject, "include_closed": include_closed}
+        return await self._read(views.list_reviews, limit=limit, after=after, **which)
+
+    async def review(self, id: int) -> SubjectReview | None:
+        """A subject's review, open or closed. None also for the review of an operation."""
+        if not 0 < id < 2**63:
+            return None
+        found = await self._read(views.list_reviews, limit=1, after=0, include_closed=True, id=id)
+        return found[0] if found else None
+
+    async def data(self, of: Subject | LogEntry | Finding) -> Any:
+        """The item's data, decoded by the codec."""
+        return await self._vault.unseal(of.sealed)
+
+    async def requery(self, source: str, subject: str) -> None:
+        """Have a worker run the source's status query again. This does not wait for the answer."""
+        await self.open()
+        await self._settler.requery(source, subject)
+
+    async def resolve(
+        self, review_id: int, *, by: str, reason: str, revision: int, state: Snapshot | None = None
+    ) -> None:
+        """Close a review on a person's word.
+
+        Args:
+            revision: The subject's, as the person saw it. Later evidence refuses the decision.
+            state: What to store, at the stored version unless it has a later one. Without it, the
+                stored state stands.
+        """
+        signature = sign(by, reason)
+        review = await self.review(review_id)
+        if review is None:
+            raise DecisionRefused(f"No subject has a review {review_id}.")
+        await self._settler.resolve(review, signature, revision, state)
+        self._deliver()
+
+    async def _read(self, view: Callable[..., T], **options: Any) -> T:
+        await self.open()
+        work: Callable[[Connection], T] = partial(view, **options)
+        return await self._database.read(work)
+
+    def _deliver(self) -> None:
+        if self._courier:
+            self._courier.hurry()

@@ -1,0 +1,137 @@
+"""Events as they come in, and the checks that they pass before anything is stored."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+from pydantic_core import to_jsonable_python
+
+from temporal_once.rules.notifications import Decision, Reason
+
+# PostgreSQL indexes a subject beside a source, a namespace and a workflow id in about 2,700 bytes.
+MAX_SOURCE_BYTES = 200
+MAX_TEXT_BYTES = 1_200
+MAX_WORKFLOW_ID_BYTES = 1_000  # Temporal's own limit
+MAX_VERSION_DIGITS = 4_000  # Python stops converting integers to text at 4,300
+MAX_DATA_BYTES = 1024 * 1024  # leaves a codec room below Temporal's payload limit of 2 MiB
+MAX_DEPTH = 64
+_VERSION_BOUND = 10**MAX_VERSION_DIGITS
+_DIGITS = re.compile(rf"-?[0-9]{{1,{MAX_VERSION_DIGITS}}}")
+_REQUIRED = ("source", "id", "subject", "state")
+
+
+class InvalidEvent(ValueError):
+    """An event that the inbox cannot take. Nothing of the call was stored."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Event:
+    """A notification. `version` is an integer, or in the form that its source declares."""
+
+    source: str
+    id: str
+    subject: str
+    state: str
+    version: Any = None
+    data: Any = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A subject's whole state, according to a status query or a person."""
+
+    state: str
+    version: Any = None
+    data: Any = None
+
+
+class Receipt(NamedTuple):
+    source: str
+    id: str
+    subject: str
+    decision: Decision
+    reason: Reason
+
+
+def read_json(text: str | bytes) -> dict[str, Any]:
+    try:
+        fields = msgspec.json.decode(text)
+    except UnicodeError:
+        raise InvalidEvent("The text is not UTF-8. Save or send it as UTF-8.") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidEvent(f"An event must be one JSON object: {error}.") from None
+    if not isinstance(fields, dict):
+        raise InvalidEvent(f"An event must be one JSON object, not a {type(fields).__name__}.")
+    return fields
+
+
+def as_event(given: Event | Mapping[str, Any]) -> Event:
+    if isinstance(given, Event):
+        return given
+    if not isinstance(given, Mapping):
+        raise InvalidEvent(f"An event is an Event or a mapping, not a {type(given).__name__}.")
+    try:
+        return Event(
+            source=given["source"],
+            id=given["id"],
+            subject=given["subject"],
+            state=given["state"],
+            version=given.get("version"),
+            data=given.get("data"),
+        )
+    except KeyError:
+        missing = ", ".join(name for name in _REQUIRED if name not in given)
+        raise InvalidEvent(f"The event lacks these fields: {missing}.") from None
+
+
+def checked_text(name: str, value: object, limit: int = MAX_TEXT_BYTES) -> str:
+    if type(value) is int and abs(value) < _VERSION_BOUND:
+        value = str(value)
+    if not isinstance(value, str) or not value.strip():
+        raise InvalidEvent(f"The {name} must be text that is not blank.")
+    try:
+        encoded = value.encode()
+    except UnicodeError:
+        raise InvalidEvent(f"The {name} is not valid Unicode.") from None
+    if len(encoded) > limit or b"\0" in encoded:
+        raise InvalidEvent(f"The {name} must be at most {limit} bytes long, with no NUL.")
+    return encoded.decode()  # a plain str, also for a member of an enum
+
+
+def checked_version(value: object) -> int:
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    if is_whole or (isinstance(value, str) and _DIGITS.fullmatch(value.strip())):
+        value = int(value)  # type: ignore[call-overload]
+    if type(value) is not int or abs(value) >= _VERSION_BOUND:
+        raise InvalidEvent(
+            f"The version must be an integer of at most {MAX_VERSION_DIGITS} digits. For another "
+            "form, declare the source with versions=."
+        )
+    return value
+
+
+def checked_data(data: Any) -> Any:
+    """The data as plain JSON values, which is how a workflow will get it."""
+    if data is None:
+        return None
+    try:
+        encoded = msgspec.json.encode(data, enc_hook=to_jsonable_python)
+        plain = msgspec.json.decode(encoded)
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise InvalidEvent(
+            f"The data cannot be written as JSON ({type(error).__name__})."
+        ) from None
+    if len(encoded) > MAX_DATA_BYTES:
+        raise InvalidEvent(f"The data is over {MAX_DATA_BYTES} bytes. Send a reference to it.")
+    if encoded.count(b"[") + encoded.count(b"{") > MAX_DEPTH and _is_deeper(plain, MAX_DEPTH):
+        raise InvalidEvent(f"The data is nested more than {MAX_DEPTH} levels deep.")
+    return plain
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)

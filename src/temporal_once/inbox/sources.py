@@ -1,0 +1,126 @@
+"""What a user declares about a sender of notifications."""
+
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, TypeVar
+
+from temporalio.client import WorkflowExecutionDescription
+
+from temporal_once.errors import ConfigurationError
+from temporal_once.inbox.events import (
+    MAX_SOURCE_BYTES,
+    MAX_WORKFLOW_ID_BYTES,
+    Event,
+    InvalidEvent,
+    Snapshot,
+    checked_text,
+    checked_version,
+)
+from temporal_once.rules.messages import SubjectState
+from temporal_once.rules.subjects import SourceRules
+
+T = TypeVar("T")
+MaybeAwaitable = T | Awaitable[T]
+Headers = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A sender of notifications. With only a name, it sends full snapshots with versions.
+
+    Args:
+        versions: True for integers, a function from the source's own form, or False for none.
+        deltas: For a source that sends changes, the function from data and a delta to new data.
+        query: The authoritative, read-only look-up of a subject. None means "not found".
+        lag: How far the query's answer can trail a notification. Required without versions.
+        workflow: The id of the workflow that a subject belongs to.
+        operation: The id of the operation that an event is about.
+        reversals: Pairs of an earlier and a later state that together need a person.
+        contradicts: Whether a state that a closed workflow never saw is at odds with its outcome.
+        verify: Checks a webhook's own kind of signature, and raises `BadSignature`.
+        parse: Maps a webhook's own kind of body to events.
+    """
+
+    name: str
+    _: KW_ONLY
+    versions: bool | Callable[[Any], int] = True
+    deltas: Callable[[Any, Any], Any] | None = None
+    query: Callable[[str], MaybeAwaitable[Snapshot | None]] | None = None
+    lag: timedelta | None = None
+    workflow: Callable[[str], str | None] | None = None
+    operation: Callable[[Event], str | None] | None = None
+    reversals: Collection[tuple[str, str]] = ()
+    contradicts: (
+        Callable[[SubjectState, WorkflowExecutionDescription], MaybeAwaitable[bool]] | None
+    ) = None
+    verify: Callable[[bytes, Headers], object] | None = None
+    parse: Callable[[bytes, Headers], Iterable[Event | Mapping[str, Any]]] | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            checked_text("name of a source", self.name, MAX_SOURCE_BYTES)
+        except InvalidEvent as error:
+            raise ConfigurationError(str(error)) from None
+        if problem := self._problem():
+            raise ConfigurationError(f"Source {self.name!r}: {problem}")
+
+    def _problem(self) -> str | None:
+        for name in ("deltas", "query", "workflow", "operation", "contradicts", "verify", "parse"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                return f"{name}= takes a function."
+        if not (isinstance(self.versions, bool) or callable(self.versions)):
+            return "versions= takes True, False or a function."
+        if self.lag is not None and not (isinstance(self.lag, timedelta) and self.lag.days >= 0):
+            return "lag= takes a timedelta that is not negative."
+        if not self.versions and self.deltas:
+            return "deltas cannot be put in order without versions."
+        if not self.versions and self.lag is None:
+            return "without versions, give lag=: how far its status query can trail an event."
+        if any(isinstance(p, str) or len(p) != 2 or p[0] == p[1] for p in self.reversals):
+            return 'reversals= takes pairs of states, such as [("succeeded", "failed")].'
+        return None
+
+    @cached_property
+    def rules(self) -> SourceRules:
+        return SourceRules(
+            versioned=bool(self.versions),
+            own_versions=callable(self.versions),
+            deltas=self.deltas is not None,
+            lag=self.lag.total_seconds() if self.lag else 0.0,
+            reversals=tuple(sorted((earlier, later) for earlier, later in self.reversals)),
+        )
+
+    def version_of(self, given: Any) -> int | None:
+        if given is None or not self.versions:
+            return None
+        if callable(self.versions):
+            given = self.call("versions", given)
+        return checked_version(given)
+
+    def workflow_of(self, subject: str) -> str | None:
+        found = self.workflow and self.call("workflow", subject)
+        return checked_text("workflow id", found, MAX_WORKFLOW_ID_BYTES) if found else None
+
+    def call(self, option: str, *arguments: Any) -> Any:
+        """Run one of the user's mappings. If it fails, the event is not what was declared."""
+        try:
+            return getattr(self, option)(*arguments)
+        except InvalidEvent:
+            raise
+        except Exception as error:
+            # Only the type: the message may quote data, and goes to logs and to the sender.
+            raise InvalidEvent(
+                f"The {option}= function of source {self.name!r} raised {type(error).__name__}."
+            ) from error
+
+
+def by_name(sources: Iterable[Source]) -> dict[str, Source]:
+    named: dict[str, Source] = {}
+    for source in sources:
+        if not isinstance(source, Source):
+            raise ConfigurationError(f"sources= takes Source objects, not {type(source).__name__}.")
+        if named.setdefault(source.name, source) is not source:
+            raise ConfigurationError(f"Two sources are named {source.name!r}. Declare each once.")
+    return named

@@ -1,0 +1,60 @@
+"""Passes notifications on to the operations that they name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+import msgspec
+from sqlalchemy import Connection, Row, select
+
+from temporal_once.rules.keys import generation_id
+from temporal_once.store.housekeeping import look_soon
+from temporal_once.store.inbox_bulk import insert_rows
+from temporal_once.store.tables import journal, operations, terms
+
+_IDS_IN_A_STATEMENT = 1000
+_NOTE_COLUMNS = ("operation", "revision", "note", "at", "event", "state", "detail")
+_FOUND = [operations.c[n] for n in ("id", "serial", "revision", "state", "generation", "check_at")]
+
+
+def as_operation_id(given: object) -> str | None:
+    """A provider also reports on references that are not ours, so those are no error."""
+    with suppress(ValueError):
+        return str(UUID(str(given)))
+    return None
+
+
+def notify(
+    connection: Connection, named: Mapping[str, Sequence[Mapping[str, Any]]], now: float
+) -> None:
+    """Note each delivery in its operation's journal, and have the unsettled ones looked at."""
+    notes, unsettled = [], set()
+    for id, row in _find(connection, list(named)):
+        for detail in named[id]:
+            text = msgspec.json.encode(detail).decode()
+            notes.append(
+                (row.serial, row.revision, detail["delivery"], now, "notified", row.state, text)
+            )
+        if row.check_at is not None:
+            unsettled.add(row.id)
+    insert_rows(connection, journal, _NOTE_COLUMNS, notes)
+    for id in sorted(unsettled):
+        look_soon(connection, id)
+
+
+def _find(connection: Connection, ids: list[str]) -> Iterator[tuple[str, Row[Any]]]:
+    for start in range(0, len(ids), _IDS_IN_A_STATEMENT):
+        wanted = set(ids[start : start + _IDS_IN_A_STATEMENT])
+        for row in connection.execute(select(*_FOUND).where(operations.c.id.in_(wanted))).all():
+            wanted.remove(row.id)
+            yield row.id, row
+        if not wanted:
+            continue
+        # The provider knows a reopened operation by the id of its generation.
+        by_term = select(terms.c.term, *_FOUND).join(
+            operations, operations.c.serial == terms.c.operation
+        )
+        for row in connection.execute(by_term.where(terms.c.term.in_(wanted))).all():
+            if any(generation_id(row.id, n) == row.term for n in range(2, row.generation + 1)):
+                yield row.term, row
