@@ -1,13 +1,17 @@
 """The inbox as its users call it."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 from sqlalchemy import Connection
 from temporalio.client import Client
+from temporalio.common import MetricMeter
 from temporalio.converter import DataConverter
+from temporalio.runtime import Runtime
 
 from temporal_once.errors import DecisionRefused
 from temporal_once.inbox.delivery import Courier
@@ -25,6 +29,7 @@ from temporal_once.store.inbox_views import Finding, LogEntry, Subject, SubjectR
 
 T = TypeVar("T")
 PAGE = 100
+_KIND = attrgetter("source", "decision", "reason")
 
 
 class Inbox:
@@ -59,6 +64,9 @@ class Inbox:
         self._intake = Intake(self._database, self._vault, self.sources)
         self._settler = Settler(self._database, self._vault)
         self._courier = Courier(self._database, client) if client else None
+        self._counter = _meter(client).create_counter(
+            "temporal_once_notifications", "Deliveries, by decision"
+        )
         self._create = create
         self._is_open = False
         self._opening: asyncio.Future[None] | None = None
@@ -124,12 +132,19 @@ class Inbox:
                 on_invalid(index, error)
         receipts = await self._intake.commit(batch)
         self._deliver()
+        for (source, decision, reason), count in Counter(map(_KIND, receipts)).items():
+            # A sender can make up a source's name, and each label value costs the metrics store.
+            name = source if source in self.sources else "undeclared"
+            self._counter.add(
+                count, {"source": name, "decision": decision.value, "reason": reason.value}
+            )
         return receipts
 
     async def subjects(
         self,
         *,
         source: str | None = None,
+        subject: str | None = None,
         awaiting_verification: bool | None = None,
         after: Subject | tuple[str, str] | None = None,
         limit: int = PAGE,
@@ -141,6 +156,7 @@ class Inbox:
             limit=limit,
             after=start,
             source=source,
+            subject=subject,
             awaiting=awaiting_verification,
         )
 
@@ -225,3 +241,9 @@ class Inbox:
     def _deliver(self) -> None:
         if self._courier:
             self._courier.hurry()
+
+
+def _meter(client: Client | None) -> MetricMeter:
+    if client is None:
+        return MetricMeter.noop
+    return (client.service_client.config.runtime or Runtime.default()).metric_meter

@@ -31,12 +31,12 @@ from temporal_once.rules.notifications import (
     next_delta,
     receive,
 )
-from temporal_once.store import housekeeping
 from temporal_once.store.batching import Batcher
 from temporal_once.store.clock import Now
 from temporal_once.store.database import Database
 from temporal_once.store.inbox_bulk import insert_rows, reserve_numbers
 from temporal_once.store.inbox_ledger import Ledger, version_text
+from temporal_once.store.inbox_operations import as_operation_id, notify
 from temporal_once.store.inbox_tables import deliveries
 from temporal_once.store.inbox_views import find_subject
 
@@ -91,7 +91,7 @@ class Intake:
             data,
             await self._vault.seal(data, workflow_id),
             workflow_id,
-            str(operation) if operation else None,
+            as_operation_id(operation) if operation else None,
         )
 
     async def commit(self, batch: list[Prepared]) -> list[Receipt]:
@@ -148,7 +148,7 @@ class Intake:
         for (name, subject), folded in folds.items():
             if ledgers[name].heads[subject].sequence != folded.sequence:
                 raise _Overtaken
-        receipts, log, operations = [], [], set()
+        receipts, log, named = [], [], defaultdict(list)
         numbers = reserve_numbers(connection, deliveries.c.number, len(batch))
         for number, item in zip(numbers, batch, strict=True):
             ledger, event = ledgers[item.source], item.event
@@ -163,7 +163,8 @@ class Intake:
             if item.workflow_id:
                 ledger.workflows[event.subject] = self._vault.namespace, item.workflow_id
             if item.operation and decision is not Decision.DUPLICATE:
-                operations.add(item.operation)
+                about = {"source": item.source, "subject": event.subject, "id": event.id}
+                named[item.operation].append({**about, "state": event.state, "delivery": number})
             receipts.append(Receipt(item.source, event.id, event.subject, decision, reason))
             content = event.id, event.subject, version_text(event.version), event.state
             log.append(
@@ -180,8 +181,7 @@ class Intake:
         insert_rows(connection, deliveries, _LOG_COLUMNS, log)
         for ledger in ledgers.values():
             ledger.save()
-        for operation in sorted(operations):
-            housekeeping.look_soon(connection, operation)
+        notify(connection, named, max(ledger.now for ledger in ledgers.values()))
         return receipts
 
     def _ledger(self, connection: Connection, name: str, batch: Sequence[Prepared]) -> Ledger:

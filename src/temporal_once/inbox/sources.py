@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio.client import WorkflowExecutionDescription
 
@@ -21,8 +21,6 @@ from temporal_once.inbox.events import (
 from temporal_once.rules.messages import SubjectState
 from temporal_once.rules.subjects import SourceRules
 
-T = TypeVar("T")
-MaybeAwaitable = T | Awaitable[T]
 Headers = Mapping[str, str]
 
 
@@ -47,13 +45,13 @@ class Source:
     _: KW_ONLY
     versions: bool | Callable[[Any], int] = True
     deltas: Callable[[Any, Any], Any] | None = None
-    query: Callable[[str], MaybeAwaitable[Snapshot | None]] | None = None
+    query: Callable[[str], Awaitable[Snapshot | None] | Snapshot | None] | None = None
     lag: timedelta | None = None
     workflow: Callable[[str], str | None] | None = None
     operation: Callable[[Event], str | None] | None = None
-    reversals: Collection[tuple[str, str]] = ()
+    reversals: Collection[tuple[str | None, str]] = ()
     contradicts: (
-        Callable[[SubjectState, WorkflowExecutionDescription], MaybeAwaitable[bool]] | None
+        Callable[[SubjectState, WorkflowExecutionDescription], Awaitable[bool] | bool] | None
     ) = None
     verify: Callable[[bytes, Headers], object] | None = None
     parse: Callable[[bytes, Headers], Iterable[Event | Mapping[str, Any]]] | None = None
@@ -80,6 +78,8 @@ class Source:
             return "without versions, give lag=: how far its status query can trail an event."
         if any(isinstance(p, str) or len(p) != 2 or p[0] == p[1] for p in self.reversals):
             return 'reversals= takes pairs of states, such as [("succeeded", "failed")].'
+        if self.versions and any(earlier is None for earlier, _ in self.reversals):
+            return "with versions, a reversal from None would depend on the order of arrival."
         return None
 
     @cached_property
@@ -89,7 +89,7 @@ class Source:
             own_versions=callable(self.versions),
             deltas=self.deltas is not None,
             lag=self.lag.total_seconds() if self.lag else 0.0,
-            reversals=tuple(sorted((earlier, later) for earlier, later in self.reversals)),
+            reversals=tuple((earlier, later) for earlier, later in self.reversals),
         )
 
     def version_of(self, given: Any) -> int | None:

@@ -46,8 +46,8 @@ class Vault:
             return sealer.decode((await sealer.unseal(payloads))[0])
         except Exception as error:
             raise ConfigurationError(
-                f"The inbox's data cannot be decoded ({type(error).__name__}). Use the payload "
-                "codec that the workers use: data_converter= in Python, --codec on the command line."
+                f"The inbox's data cannot be decoded ({type(error).__name__}). Use the workers' "
+                "payload codec: data_converter= in Python, --codec on the command line."
             ) from error
 
     async def state_of(self, found: Subject) -> SubjectState:

@@ -18,7 +18,7 @@ class SourceRules(msgspec.Struct, frozen=True, omit_defaults=True):
     own_versions: bool = False
     deltas: bool = False
     lag: float = 0.0
-    reversals: tuple[tuple[str, str], ...] = ()
+    reversals: tuple[tuple[str | None, str], ...] = ()
 
 
 class ConcernKind(StrEnum):
@@ -112,13 +112,14 @@ class Head(msgspec.Struct, omit_defaults=True):
         for pair in pairs:
             happens_now = is_latest and pair == (self.state, state)
             if happens_now or (self._shows(*pair) and pair not in known):
-                summary = "The state was {!r}, and later {!r}.".format(*pair)
+                earlier = "unknown" if pair[0] is None else repr(pair[0])
+                summary = f"The state was {earlier}, and later {pair[1]!r}."
                 return Concern(self.subject, ConcernKind.REVERSAL, summary, deliveries)
         return None
 
-    def _shows(self, earlier: str, later: str) -> bool:
-        spans = self.spans
-        return earlier in spans and later in spans and spans[earlier][0] < spans[later][1]
+    def _shows(self, earlier: str | None, later: str) -> bool:
+        first, last = self.spans.get(earlier or ""), self.spans.get(later)
+        return first is not None and last is not None and first[0] < last[1]
 
     def _add_evidence(self) -> None:
         self.revision += 1

@@ -1,4 +1,4 @@
-"""One transaction's work on one source: lock it, read what is needed, and write back what changed."""
+"""One transaction's work on one source: lock it, read from it, and write back what changed."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping

@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select, tuple_
 from temporal_once.rules.notifications import Decision, Reason
 from temporal_once.rules.subjects import ConcernKind, Outcome
 from temporal_once.store.inbox_ledger import decode_head
-from temporal_once.store.inbox_tables import deliveries, findings, subjects
+from temporal_once.store.inbox_tables import deliveries, findings, sources, subjects
 from temporal_once.store.reviews import IS_OPEN
 from temporal_once.store.tables import review_history, reviews
 
@@ -97,6 +97,8 @@ def list_subjects(
 ) -> list[Subject]:
     key = subjects.c.source, subjects.c.subject
     query = select(subjects).where(*_matching(subjects, equal)).order_by(*key).limit(limit)
+    if equal.get("subject") and not equal.get("source"):
+        query = query.where(subjects.c.source.in_(select(sources.c.name)))  # so the key serves
     found = []
     for row in connection.execute(query.where(tuple_(*key) > after) if after else query):
         head = decode_head(row.head)
@@ -124,22 +126,22 @@ def find_subject(connection: Connection, source: str, subject: str) -> Subject |
 
 
 def list_log(connection: Connection, limit: int, after: int, **equal: str | None) -> list[LogEntry]:
-    return [
-        LogEntry(**row | {"decision": Decision(row["decision"]), "reason": Reason(row["reason"])})
-        for row in _page(connection, deliveries, limit, after, equal)
-    ]
+    rows = _page(connection, deliveries, limit, after, equal)
+    for row in rows:
+        row["decision"], row["reason"] = Decision(row["decision"]), Reason(row["reason"])
+    return [LogEntry(**row) for row in rows]
 
 
 def list_findings(connection: Connection, limit: int, after: int, **equal: str) -> list[Finding]:
-    return [
-        Finding(**row | {"outcome": Outcome(row["outcome"]), "began_at": _time(row["began_at"])})
-        for row in _page(connection, findings, limit, after, equal)
-    ]
+    rows = _page(connection, findings, limit, after, equal)
+    for row in rows:
+        row["outcome"], row["began_at"] = Outcome(row["outcome"]), _time(row["began_at"])
+    return [Finding(**row) for row in rows]
 
 
 def count_decisions(connection: Connection) -> dict[Decision, int]:
     query = select(deliveries.c.decision, func.count()).group_by(deliveries.c.decision)
-    counts = {decision: count for decision, count in connection.execute(query)}
+    counts = dict(connection.execute(query).all())
     return {decision: counts.get(decision, 0) for decision in Decision}
 
 

@@ -154,13 +154,13 @@ async def serve_sources(
     sources: Iterable[Source], database: Database, client: Client, task_queue: str
 ) -> AsyncIterator[None]:
     """Serve the sources on a task queue of their own, so that the user's is left as it was."""
-    # A plugin on the client would otherwise be applied to this worker too, and start another.
-    client = Client(**{**client.config(active_config=True), "plugins": []})
+    bare = client.config(active_config=True)
+    bare["plugins"], bare["interceptors"] = [], []  # they are meant for the user's workers
     inbox = Inbox(database, sources=sources, client=client)
     await inbox.open()
     service = _Service(inbox.sources, database, client, inbox_queue(task_queue))
     worker = Worker(
-        client,
+        Client(**bare),
         task_queue=inbox_queue(task_queue),
         workflows=[VerifySubject],
         activities=[service.read_subject, service.query_subject],

@@ -67,7 +67,7 @@ class Watch:
             while not has_arrived():
                 if polling and polling.done():
                     polling.result()
-                left = deadline and deadline - workflow.now()
+                left = deadline - workflow.now() if deadline else None
                 if left is not None and left <= timedelta(0):
                     raise TimeoutError
                 await workflow.wait_condition(

@@ -1,0 +1,66 @@
+"""Receives a JSON Lines file of any length, a batch at a time."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple, TextIO
+
+from temporal_once.inbox.api import Inbox
+from temporal_once.inbox.events import MAX_DATA_BYTES, InvalidEvent, Receipt, read_json
+
+BATCH_LINES = 1_000
+BATCH_CHARACTERS = 4 * MAX_DATA_BYTES
+MAX_LINE_CHARACTERS = 8 * MAX_DATA_BYTES  # escapes can make data six times as long
+
+
+class Line(NamedTuple):
+    number: int
+    outcome: Receipt | InvalidEvent
+
+
+async def receive_file(inbox: Inbox, file: TextIO) -> AsyncIterator[list[Line]]:
+    """Each line's outcome, in order and after its commit. Only blank lines have none."""
+    batch: dict[int, str] = {}
+    size = 0
+    for number, text in enumerate(_lines(file), start=1):
+        if text.strip() or len(text) > MAX_LINE_CHARACTERS:
+            batch[number] = text
+            size += len(text)
+        if len(batch) == BATCH_LINES or size > BATCH_CHARACTERS:
+            yield await _receive(inbox, batch)
+            batch, size = {}, 0
+    if batch:
+        yield await _receive(inbox, batch)
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    """A line over the limit is cut just past it, and its rest is never held."""
+    while line := file.readline(MAX_LINE_CHARACTERS + 1):
+        rest = line
+        while rest and not rest.endswith("\n"):
+            rest = file.readline(MAX_LINE_CHARACTERS)
+        yield line
+
+
+async def _receive(inbox: Inbox, batch: dict[int, str]) -> list[Line]:
+    refused: dict[int, InvalidEvent] = {}
+    events = {}
+    for number, text in batch.items():
+        try:
+            if len(text) > MAX_LINE_CHARACTERS:
+                raise InvalidEvent(f"The line is over {MAX_LINE_CHARACTERS} characters.")
+            events[number] = read_json(text)
+        except InvalidEvent as error:
+            refused[number] = error
+    numbers = list(events)
+
+    def refuse(index: int, error: InvalidEvent) -> None:
+        refused[numbers[index]] = error
+
+    try:
+        receipts = iter(await inbox.receive_many(events.values(), on_invalid=refuse))
+    except InvalidEvent as error:
+        # Some events, such as a delta that does not fit, fail only beside what is stored.
+        if len(batch) == 1:
+            return [Line(numbers[0], error)]
+        lines, half = list(batch.items()), len(batch) // 2
+        return await _receive(inbox, dict(lines[:half])) + await _receive(inbox, dict(lines[half:]))
+    return [Line(number, refused.get(number) or next(receipts)) for number in batch]
