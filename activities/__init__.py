@@ -1,0 +1,1 @@
+"""Everything that the order app does to the outside world."""

@@ -1,0 +1,123 @@
+"""What the shop deals in. Workflows and activities share these."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from activities.money import Currency, Money, exact
+
+MAX_LINES = 50
+MAX_QUANTITY = 100_000
+
+
+def _identifier(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", text):
+        raise ValueError("use 1 to 64 letters, digits, dots, dashes or underscores")
+    return text
+
+
+def _token(card: str) -> str:
+    # Whatever is accepted here stays in workflow history.
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,254}", card):
+        raise ValueError("give the provider's token, such as tok_visa, never a card number")
+    return card
+
+
+def _mailbox(address: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9.!#$%&'*+/=^_`{|}~-]{1,64}@[A-Za-z0-9.-]{1,189}", address):
+        raise ValueError("give one plain address, such as ada@example.com")
+    return address
+
+
+Identifier = Annotated[str, AfterValidator(_identifier)]
+Card = Annotated[str, AfterValidator(_token)]
+Quantity = Annotated[int, Field(ge=1, le=MAX_QUANTITY)]
+Goods = dict[str, int]  # quantity by SKU
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+
+class Line(Model):
+    sku: Identifier
+    quantity: Quantity
+    price: Decimal = Field(gt=0, lt=10**10)
+
+    @field_validator("quantity", mode="before")
+    @classmethod
+    def _unambiguous(cls, quantity: object) -> object:
+        if isinstance(quantity, bool) or (isinstance(quantity, str) and "." in quantity):
+            raise ValueError("give a whole number, with no separators")
+        return quantity
+
+
+class AttendeeList(Model):
+    """Stands in for a list that may be larger than Temporal lets a payload be."""
+
+    digest: str
+    count: Quantity
+
+
+class Order(Model):
+    """Goods for an address, or tickets for a list of attendees."""
+
+    id: Identifier
+    email: Annotated[str, AfterValidator(_mailbox)]
+    card: Card
+    currency: Currency
+    lines: list[Line] = Field(min_length=1, max_length=MAX_LINES)
+    address: str | None = Field(default=None, min_length=1, max_length=500)
+    attendees: AttendeeList | None = None
+
+    @field_validator("address")
+    @classmethod
+    def _composed(cls, address: str | None) -> str | None:
+        return address and unicodedata.normalize("NFC", address.strip())
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({line.sku for line in self.lines}) < len(self.lines):
+            raise ValueError("lines: a SKU appears twice; give it one line")
+        if bool(self.address) == bool(self.attendees):
+            raise ValueError("give either an address (goods) or attendees (tickets)")
+        if self.attendees and [line.quantity for line in self.lines] != [self.attendees.count]:
+            raise ValueError(f"lines: tickets take one line of quantity {self.attendees.count}")
+        # One spelling for each order, so that equal orders have equal fingerprints.
+        for index, line in enumerate(self.lines):
+            try:
+                price = exact(line.price, self.currency)
+            except ValueError as error:
+                raise ValueError(f"lines.{index}.price: {error}") from None
+            self.lines[index] = line.model_copy(update={"price": price})
+        self.lines.sort(key=lambda line: line.sku)
+        return self
+
+    def price_of(self, goods: Mapping[str, int]) -> Money:
+        total = sum((line.price * goods.get(line.sku, 0) for line in self.lines), Decimal(0))
+        return Money(currency=self.currency, amount=total)
+
+
+class ParcelId(Model):
+    """The part of an order that is paid for and sent together."""
+
+    order_id: str
+    parcel: int
+
+    @property
+    def item(self) -> str:
+        return f"parcel-{self.parcel}"
+
+
+PARCEL_KEY = ("order_id", "parcel")
+
+
+class Confirmation(Model):
+    """A provider's id for something that it did, and the subject of its webhooks about it."""
+
+    id: str
+    subject: str

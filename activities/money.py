@@ -1,0 +1,41 @@
+"""Exact amounts. No float ever holds money, and nothing is rounded."""
+
+from decimal import Decimal
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+# The ISO 4217 currencies that do not have two decimal places.
+_WHOLE = "BIF CLP DJF GNF ISK JPY KMF KRW PYG RWF UGX VND VUV XAF XOF XPF"
+_THOUSANDTHS = "BHD IQD JOD KWD LYD OMR TND"
+DECIMAL_PLACES = dict.fromkeys(_WHOLE.split(), 0) | dict.fromkeys(_THOUSANDTHS.split(), 3)
+
+Currency = Annotated[str, Field(pattern=r"^[A-Z]{3}$")]
+
+
+def exact(amount: Decimal, currency: str) -> Decimal:
+    """The amount with its currency's number of decimal places."""
+    places = DECIMAL_PLACES.get(currency, 2)
+    written = amount.quantize(Decimal(1).scaleb(-places))
+    if written != amount:
+        raise ValueError(f"{currency} has {places} decimal places, so {amount} cannot be paid")
+    return written
+
+
+class Money(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    currency: Currency
+    amount: Decimal = Field(ge=0, lt=10**18)
+
+    @field_validator("amount")
+    @classmethod
+    def _payable(cls, amount: Decimal, info: ValidationInfo) -> Decimal:
+        return exact(amount, info.data.get("currency", ""))
+
+    @property
+    def minor_units(self) -> int:
+        return int(self.amount.scaleb(DECIMAL_PLACES.get(self.currency, 2)))
+
+    def __str__(self) -> str:
+        return f"{self.amount} {self.currency}"

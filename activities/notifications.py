@@ -1,0 +1,23 @@
+"""The sandbox's webhooks, declared once for the worker and the receiver."""
+
+from temporal_once.inbox import Source
+
+from activities.provider import Provider
+from activities.settings import Settings
+
+PAYMENTS = "payments"
+CARRIER = "carrier"
+
+
+def sandbox_source(name: str, settings: Settings, provider: Provider) -> Source:
+    return Source(
+        name,
+        query=provider.latest,
+        # A subject is <order>/<kind>/<item>.
+        workflow=lambda subject: settings.workflow_id(subject.partition("/")[0]),
+        # News of an operation in doubt has its status query run at once.
+        operation=lambda event: (event.data or {}).get("reference"),
+        reversals=[("succeeded", "failed")],
+        # Other late news, such as "delivered" after a termination, needs nobody's attention.
+        contradicts=lambda subject, workflow: subject.state == "failed",
+    )

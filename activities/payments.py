@@ -1,0 +1,73 @@
+"""The seam between orders and a payment provider.
+
+Workflows call the five activities of `Payments`. A provider is a class with guarded activities of
+the same names and types, as in sandbox_payments.py, and worker.py picks one by SHOP_PAYMENTS.
+Each parcel has one authorisation and one full capture, which any card provider supports.
+"""
+
+from typing import Protocol
+
+from temporal_once.inbox import Source
+from temporalio import activity
+
+from activities.models import Confirmation, Model, ParcelId
+from activities.money import Money
+
+
+class AttemptId(ParcelId):
+    """A decline replays for ever, so the next card is a new attempt, with a new key."""
+
+    attempt: int
+
+    @property
+    def item(self) -> str:
+        return f"{super().item}-card-{self.attempt}"
+
+
+ATTEMPT_KEY = ("order_id", "parcel", "attempt")
+
+
+class Authorisation(AttemptId):
+    card: str
+    price: Money
+
+
+class Capture(ParcelId):
+    authorisation_id: str
+    price: Money
+
+
+class PartialRefund(Model):
+    order_id: str
+    return_id: str
+    payment_id: str
+    price: Money
+
+
+class Payments(Protocol):
+    @property
+    def source(self) -> Source:
+        """Its webhooks, named "payments". A paid capture's subject has the state "succeeded"."""
+
+    @activity.defn
+    async def authorise_payment(self, request: Authorisation) -> Confirmation:
+        """Hold the price on the card, or raise Declined."""
+
+    @activity.defn
+    async def void_authorisation(self, request: AttemptId) -> Confirmation:
+        """Undo `authorise_payment`. It must succeed also when a capture has used up the hold."""
+
+    @activity.defn
+    async def capture_payment(self, request: Capture) -> Confirmation:
+        """Take the money that is held. The result's id is the `payment_id` of later refunds."""
+
+    @activity.defn
+    async def refund_payment(self, request: ParcelId) -> Confirmation:
+        """Undo `capture_payment`."""
+
+    @activity.defn
+    async def refund_return(self, request: PartialRefund) -> Confirmation:
+        """Give back part of a capture: an ordinary operation, keyed by the return's id.
+
+        A refusal must open a review, not raise Declined: the customer is still owed the money.
+        """

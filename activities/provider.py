@@ -1,0 +1,90 @@
+"""The sandbox's HTTP API, in the guard's terms."""
+
+import asyncio
+from datetime import timedelta
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+from pydantic_core import to_jsonable_python
+from temporal_once.inbox import Snapshot
+
+from activities.models import Confirmation
+from temporal_once import (
+    Applied,
+    Declined,
+    NeedsReview,
+    NotFound,
+    NotSent,
+    Pending,
+    current_operation,
+)
+
+# The sandbox is on loopback. A real provider needs longer for both.
+TIMEOUT = timedelta(seconds=2)
+# How long a request can still land after we gave up on it, plus the look-up's lag, plus a margin.
+ABSENT_AFTER = timedelta(seconds=3)
+
+Answer = Applied[Confirmation] | Declined | Pending | NotFound | NeedsReview
+
+
+class StillPending(Exception):
+    """The provider has the request and no answer yet. That leaves the operation in doubt."""
+
+
+class Provider:
+    def __init__(self, url: str) -> None:
+        self.http = httpx.AsyncClient(base_url=url, timeout=TIMEOUT.total_seconds())
+
+    async def perform(self, kind: str, order: str, item: str, **details: Any) -> Confirmation:
+        """Ask for the current operation's effect, under a reference that `look_up` can find."""
+        return await self.send(kind, order, item, current_operation().id, **details)
+
+    async def send(
+        self, kind: str, order: str, item: str, reference: str, **details: Any
+    ) -> Confirmation:
+        call = {"order": order, "item": item, "reference": reference, **details}
+        try:
+            # httpx's timeouts restart with each byte; ABSENT_AFTER needs an end to the whole call.
+            async with asyncio.timeout(2 * TIMEOUT.total_seconds()):
+                response = await self.http.post(
+                    f"/v1/{kind}",
+                    json=to_jsonable_python(call),
+                    headers={"Idempotency-Key": reference},
+                )
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout) as error:
+            # Only these prove that nothing left this process. Any other error means "unknown".
+            raise NotSent(f"could not connect to the provider: {error!r}") from error
+        if response.status_code == httpx.codes.PAYMENT_REQUIRED:
+            raise Declined(response.json()["reason"])
+        entry = response.raise_for_status().json()
+        if entry["state"] == "pending":
+            raise StillPending(f"the {kind} is pending")
+        return _confirmation(entry)
+
+    async def look_up(self, kind: str, order: str) -> Answer:
+        query = {"order": order, "reference": current_operation().id}
+        response = await self.http.get(f"/v1/{kind}", params=query)
+        match response.raise_for_status().json():
+            case []:
+                return NotFound()
+            case [{"state": "pending"}]:
+                return Pending()
+            case [{"state": "declined" | "failed" as state, "reason": reason}]:
+                return Declined(reason or f"the {kind} {state}")
+            case [entry]:
+                return Applied(_confirmation(entry))
+            case entries:
+                return NeedsReview(f"the provider has {len(entries)} entries for this {kind}")
+
+    async def latest(self, subject: str) -> Snapshot | None:
+        """The provider's current word on the subject of some webhooks."""
+        response = await self.http.get(f"/v1/subjects/{quote(subject, safe='')}")
+        if response.status_code == httpx.codes.NOT_FOUND:
+            return None
+        event = response.raise_for_status().json()
+        return Snapshot(event["state"], version=event["version"], data=event["data"])
+
+
+def _confirmation(entry: dict[str, Any]) -> Confirmation:
+    return Confirmation(id=entry["id"], subject="{order}/{kind}/{item}".format_map(entry))

@@ -1,0 +1,65 @@
+"""What the demo prints."""
+
+from rich.table import Table
+from rich.text import Text
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import WorkflowHistory
+
+from sandbox.models import Kind
+from storefront.audit import Account, Audit
+from storefront.scenes import SCENES
+
+COLUMNS: tuple[Kind, ...] = ("authorisation", "capture", "label", "dispatch", "email")
+LEGEND = "Net charge in EUR, then the number of holds, charges, labels, parcels and e-mails."
+
+
+def ledgers(unguarded: Audit, guarded: Audit) -> Table:
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    for heading in ("Order", "What went wrong", "Without the guard", "With the guard"):
+        table.add_column(heading, no_wrap=heading == "Order")
+    for scene in SCENES:
+        cells = [_summary(each.accounts[scene.order.id]) for each in (unguarded, guarded)]
+        table.add_row(scene.order.id, scene.story, *cells)
+    table.add_row("", "effects doubled, in all", *map(_doubles, (unguarded, guarded)), style="bold")
+    return table
+
+
+def _summary(account: Account) -> Text:
+    counts = (len(account.of(kind)) for kind in COLUMNS)
+    text = f"{account.net_charge:6.2f}  " + " ".join(map(str, counts))
+    if account.findings():
+        return Text(f"{text} WRONG", style="red")
+    return Text(f"{text} {'review' if account.reviews else 'ok'}", style="green")
+
+
+def _doubles(audit: Audit) -> str:
+    return f"{audit.count('doubled'):6}"
+
+
+def timeline(history: WorkflowHistory) -> Table:
+    """Each activity of an order's history, and how it ended."""
+    table = Table(box=None, pad_edge=False, show_header=False)
+    names: dict[int, str] = {}
+    began = history.events[0].event_time.ToMilliseconds()
+    for event in history.events:
+        if event.HasField("activity_task_scheduled_event_attributes"):
+            names[event.event_id] = (
+                event.activity_task_scheduled_event_attributes.activity_type.name
+            )
+        elif ending := _ending(event):
+            scheduled, how = ending
+            at = (event.event_time.ToMilliseconds() - began) / 1000
+            table.add_row(f"{at:5.1f} s", names[scheduled], Text(how))
+    return table
+
+
+def _ending(event: HistoryEvent) -> tuple[int, str] | None:
+    match event.WhichOneof("attributes"):
+        case "activity_task_completed_event_attributes":
+            return event.activity_task_completed_event_attributes.scheduled_event_id, "done"
+        case "activity_task_timed_out_event_attributes":
+            return event.activity_task_timed_out_event_attributes.scheduled_event_id, "timed out"
+        case "activity_task_failed_event_attributes":
+            failed = event.activity_task_failed_event_attributes
+            return failed.scheduled_event_id, failed.failure.application_failure_info.type
+    return None

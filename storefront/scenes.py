@@ -1,0 +1,106 @@
+"""The demo's orders, and what goes wrong for each."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import TypeVar
+
+from activities.models import Order
+from sandbox.models import Kind
+from storefront.client import Refused, Shop
+from storefront.stack import Deployment
+from workflows.state import OrderStatus, Terms
+
+T = TypeVar("T")
+TERMS = Terms(poll_every=timedelta(seconds=5))
+FAULT_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class Scene:
+    order: Order
+    story: str
+    faults: tuple[tuple[str, Kind], ...] = ()
+
+
+def _scene(number: int, story: str, *faults: tuple[str, Kind]) -> Scene:
+    fields = {
+        "id": f"A{number}",
+        "email": f"customer{number}@example.com",
+        "card": "tok_visa",
+        "currency": "EUR",
+        "address": f"{number} Example Street",
+        "lines": [{"sku": "teapot", "quantity": 1, "price": "40.00"}],
+    }
+    return Scene(Order.model_validate(fields), story, faults)
+
+
+KILLED = _scene(1, "worker killed after charging", ("reply_lost", "capture"))
+TIMED_OUT = _scene(2, "the charge's reply is lost", ("reply_lost", "capture"))
+CANCELLED = _scene(3, "cancellation races the charge", ("reply_lost", "capture"))
+SCENES = [
+    KILLED,
+    TIMED_OUT,
+    CANCELLED,
+    _scene(4, "500 after the charge", ("error_after", "capture")),
+    _scene(5, "the charge lands late", ("lands_late", "capture")),
+    _scene(6, "500, and the look-up lags", ("lagging_look_up", "label")),
+    _scene(7, "mail server hangs up", ("reply_lost", "email")),
+    _scene(8, '"processing" after "delivered"', ("reorder", "dispatch")),
+    _scene(9, "carrier contradicts itself", ("contradict", "dispatch")),
+    *(_scene(number, "random faults only") for number in (10, 11, 12)),
+]
+ORDERS = [scene.order for scene in SCENES]
+
+
+async def play(
+    deployment: Deployment, seed: int, say: Callable[[str], None]
+) -> dict[str, OrderStatus]:
+    """Run every scene, and return what each order finally says of itself."""
+    shop, sandbox = deployment.shop, deployment.sandbox
+    await shop.restock({"teapot": 100})
+    await sandbox.behave(seed=seed, fault_rate=FAULT_RATE, delivery_takes=1)
+    for scene in SCENES:
+        for fault, kind in scene.faults:
+            await sandbox.fault(fault, kind, scene.order.id)
+    # The charge stays in doubt until the customer has cancelled, however slow this machine is.
+    await sandbox.fault("look_up_error", "capture", CANCELLED.order.id, times=1000)
+
+    await shop.submit(KILLED.order, TERMS)
+    await _until(lambda: sandbox.ledger(KILLED.order.id, "capture"))
+    await deployment.workers[0].kill()
+    say(f"{KILLED.order.id} is charged; killed the worker before it heard so")
+    await deployment.start_worker()
+    for order in ORDERS:
+        await shop.submit(order, TERMS)
+    say(f"a new worker has {len(ORDERS)} orders")
+
+    await _until(lambda: sandbox.ledger(CANCELLED.order.id, "capture"))
+    with contextlib.suppress(Refused):
+        await shop.cancel(CANCELLED.order.id)
+        say(f"{CANCELLED.order.id} is cancelled while its charge is unanswered")
+    await sandbox.clear_faults(CANCELLED.order.id)
+
+    statuses = {order.id: await _until(partial(_at_rest, shop, order.id)) for order in ORDERS}
+    await _until(partial(_quiet, deployment))
+    say("every order has ended")
+    return statuses
+
+
+async def _at_rest(shop: Shop, order_id: str) -> OrderStatus | None:
+    status = await shop.status(order_id)
+    mailed = all(parcel.confirmation for parcel in status.parcels)
+    return status if status.closed or (status.stage == "delivered" and mailed) else None
+
+
+async def _quiet(deployment: Deployment) -> bool:
+    return not (await deployment.sandbox.counts())["in_flight"]
+
+
+async def _until(probe: Callable[[], Awaitable[T | None]]) -> T:
+    while not (found := await probe()):  # noqa: ASYNC110
+        await asyncio.sleep(0.2)
+    return found

@@ -1,0 +1,114 @@
+"""The same steps on plain Temporal, for comparison: python -m storefront.unguarded
+
+It follows Temporal's own advice: retry, send the run id and activity id as the idempotency key,
+and compensate on cancellation. It has one parcel for each order and keeps no stock.
+"""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from temporalio import activity, workflow
+from temporalio.exceptions import ActivityError
+from temporalio.worker import Worker
+
+import worker
+from activities.mail import Mail, Receipt
+from activities.provider import Provider
+from activities.settings import Settings
+from workflows.state import Fulfilment, OrderStatus, ParcelStatus
+from workflows.steps import STEP
+
+
+def _key() -> str:
+    return f"{activity.info().workflow_run_id}-{activity.info().activity_id}"
+
+
+class Effects:
+    def __init__(self, settings: Settings) -> None:
+        self._provider = Provider(settings.provider_url)
+        self._mail = Mail(settings)
+
+    @activity.defn
+    async def call_provider(self, kind: str, order: str, details: dict[str, Any]) -> str:
+        return (await self._provider.send(kind, order, "parcel-1", _key(), **details)).id
+
+    @activity.defn
+    async def send_mail(self, receipt: Receipt) -> None:
+        await self._mail.send(receipt, _key())
+
+
+@workflow.defn(name="FulfilOrder", sandboxed=False)
+class UnguardedOrder:
+    @workflow.init
+    def __init__(self, fulfilment: Fulfilment) -> None:
+        self.order = fulfilment.order
+        goods = {line.sku: line.quantity for line in self.order.lines}
+        self.parcel = ParcelStatus(number=1, goods=goods, waits_until=workflow.now())
+        self.status = OrderStatus(parcels=[self.parcel])
+        self.price = self.order.price_of(goods)
+        self.undos: list[tuple[str, dict[str, Any]]] = []
+        self.paying = asyncio.create_task(self.pay())
+
+    @workflow.run
+    async def run(self, fulfilment: Fulfilment) -> OrderStatus:
+        try:
+            label = await self.paying
+        except (ActivityError, asyncio.CancelledError):
+            for kind, details in reversed(self.undos):
+                with contextlib.suppress(ActivityError):
+                    await self.call(kind, **details)
+            self.parcel.stage = "cancelled"
+        else:
+            await self.ship(label)
+        self.status.closed = True
+        return self.status
+
+    async def pay(self) -> str:
+        price = dict(self.price)
+        hold = await self.call("authorisation", card=self.order.card, **price)
+        self.undos.append(("void", {"target": hold}))
+        label = await self.call("label", address=self.order.address)
+        self.undos.append(("label_cancellation", {"target": label}))
+        await self.call("capture", target=hold, **price)
+        return label
+
+    async def ship(self, label: str) -> None:
+        goods = self.parcel.goods
+        await self.call("dispatch", target=label, goods=goods)
+        self.parcel.stage = "shipped"
+        receipt = Receipt(
+            order_id=self.order.id, parcel=1, email=self.order.email, goods=goods, price=self.price
+        )
+        await workflow.execute_activity_method(Effects.send_mail, receipt, **STEP)
+
+    async def call(self, kind: str, **details: Any) -> str:
+        arguments = [kind, self.order.id, details]
+        return await workflow.execute_activity_method(Effects.call_provider, args=arguments, **STEP)
+
+    @workflow.update
+    def cancel(self) -> OrderStatus:
+        self.paying.cancel()
+        return self.status
+
+    @workflow.query(name="status")
+    def current_status(self) -> OrderStatus:
+        return self.status
+
+
+async def main() -> None:
+    settings = Settings.from_environment()
+    effects = Effects(settings)
+    plain = Worker(
+        await worker.connect(),
+        task_queue=settings.task_queue,
+        workflows=[UnguardedOrder],
+        activities=[effects.call_provider, effects.send_mail],
+        sticky_queue_schedule_to_start_timeout=worker.STICKY_TIMEOUT,
+    )
+    print("Fulfilling orders without the guard", flush=True)
+    await worker.run_until_stopped(plain)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,144 @@
+"""The order worker. Run as many as you like: python worker.py"""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import AsyncEngine
+from temporal_once.inbox import Source
+from temporalio.client import (
+    Client,
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleAlreadyRunningError,
+    ScheduleIntervalSpec,
+    ScheduleSpec,
+)
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.envconfig import ClientConfig
+from temporalio.worker import Worker
+
+from activities import database
+from activities.abandoned import settle_abandoned_orders
+from activities.mail import Mail
+from activities.notifications import CARRIER, sandbox_source
+from activities.orders import accept_order, seal_fate
+from activities.payments import Payments
+from activities.provider import Provider
+from activities.returns import Returns
+from activities.sandbox_payments import SandboxPayments
+from activities.settings import Settings
+from activities.shipping import Shipping
+from activities.stock import release_stock, reserve_stock
+from activities.tickets import Tickets
+from temporal_once import ConfigurationError, OncePlugin
+from workflows.abandoned import SettleOrder, SweepAbandonedOrders
+from workflows.order import FulfilOrder
+
+# How long an order waits for a worker that has died before another takes it.
+STICKY_TIMEOUT = timedelta(seconds=2)
+WORKFLOWS = [FulfilOrder, SettleOrder, SweepAbandonedOrders]
+
+
+async def connect() -> Client:
+    """Connect as the Temporal CLI does: TEMPORAL_ADDRESS, TEMPORAL_API_KEY, profiles and so on."""
+    config = ClientConfig.load_client_connect_config()
+    config.setdefault("target_host", "localhost:7233")
+    return await Client.connect(**config, data_converter=pydantic_data_converter)
+
+
+def payment_provider(settings: Settings, sandbox: Provider) -> Payments:
+    if settings.payments == "stripe":
+        from activities.stripe_payments import StripePayments  # needs the optional extra
+
+        return StripePayments(settings, sandbox)
+    return SandboxPayments(settings, sandbox)
+
+
+def sources(settings: Settings, sandbox: Provider) -> list[Source]:
+    payments = payment_provider(settings, sandbox)
+    return [payments.source, sandbox_source(CARRIER, settings, sandbox)]
+
+
+def activities(
+    settings: Settings, sandbox: Provider, engine: AsyncEngine
+) -> list[Callable[..., Any]]:
+    """Status queries are not listed: the plugin registers them."""
+    payments = payment_provider(settings, sandbox)
+    shipping, tickets, returns = Shipping(sandbox), Tickets(sandbox, engine), Returns(engine)
+    return [
+        *(accept_order, seal_fate, reserve_stock, release_stock, settle_abandoned_orders),
+        *(payments.authorise_payment, payments.void_authorisation),
+        *(payments.capture_payment, payments.refund_payment, payments.refund_return),
+        *(shipping.buy_label, shipping.cancel_label, shipping.dispatch_parcel),
+        *(tickets.issue_tickets, tickets.revoke_tickets),
+        *(returns.accept_return, returns.list_returns),
+        Mail(settings).send_confirmation,
+    ]
+
+
+async def schedule_sweep(client: Client, settings: Settings) -> None:
+    name = f"{settings.task_queue}:abandoned-orders"
+    every = ScheduleIntervalSpec(every=timedelta(seconds=settings.sweep_every))
+    start = ScheduleActionStartWorkflow(
+        SweepAbandonedOrders.run, id=name, task_queue=settings.task_queue
+    )
+    with contextlib.suppress(ScheduleAlreadyRunningError):
+        await client.create_schedule(name, Schedule(start, ScheduleSpec(intervals=[every])))
+
+
+async def run_until_stopped(worker: Worker) -> None:
+    """On Ctrl-C or SIGTERM, take no new work and let running activities finish."""
+    stopping: list[asyncio.Task[None]] = []
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(
+            stop, lambda: stopping.append(asyncio.create_task(worker.shutdown()))
+        )
+    await worker.run()
+
+
+async def main() -> None:
+    settings = Settings.from_environment()
+    sandbox = Provider(settings.provider_url)
+    plugin = OncePlugin(
+        settings.database,
+        lease=timedelta(seconds=settings.lease),
+        sweep_every=timedelta(seconds=settings.sweep_every),
+        sources=sources(settings, sandbox),
+    )
+    engine = database.connect(settings.database)
+    try:
+        client = await connect()
+        await database.create_tables(engine)
+        await schedule_sweep(client, settings)
+        worker = Worker(
+            client,
+            task_queue=settings.task_queue,
+            workflows=WORKFLOWS,
+            activities=activities(settings, sandbox, engine),
+            plugins=[plugin],
+            # An activity that is cut short leaves its operation in doubt: safe, but slower.
+            graceful_shutdown_timeout=timedelta(seconds=10),
+            sticky_queue_schedule_to_start_timeout=STICKY_TIMEOUT,
+        )
+        logging.info("Fulfilling orders on the task queue %r", settings.task_queue)
+        await run_until_stopped(worker)
+    finally:
+        await sandbox.http.aclose()
+        await engine.dispose()
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    for chatty in ("alembic", "httpx"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    try:
+        asyncio.run(main())
+    except (ConfigurationError, DBAPIError, RuntimeError, ValueError) as error:
+        sys.exit(f"The worker stopped: {error}")

@@ -1,0 +1,1 @@
+"""Order fulfilment. Deterministic code only: effects are in `activities`."""
