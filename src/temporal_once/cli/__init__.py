@@ -3,12 +3,29 @@
 import click
 
 from temporal_once.cli.app import demo, init
+from temporal_once.cli.console import console
 from temporal_once.cli.inbox import inbox
+from temporal_once.cli.keys import keys
+from temporal_once.cli.operations import operations
+from temporal_once.cli.reviews import reviews
+from temporal_once.cli.upkeep import doctor, migrate, purge, restored
 
 
 @click.group(
     "temporal-once",
-    commands=[inbox, demo, init],
+    commands=[
+        operations,
+        reviews,
+        inbox,
+        console,
+        doctor,
+        keys,
+        migrate,
+        purge,
+        restored,
+        demo,
+        init,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="temporal-once")

@@ -2,17 +2,45 @@
 
 from temporal_once.errors import DecisionRefused
 from temporal_once.operator.api import Operator
-from temporal_once.operator.views import Entry, NoSuchItem, OperationDetail, OperationView, Review
+from temporal_once.operator.search import Filter
+from temporal_once.operator.views import (
+    Check,
+    Content,
+    Delivery,
+    Entry,
+    FindingView,
+    Interval,
+    NoSuchItem,
+    OperationDetail,
+    OperationView,
+    Overview,
+    Page,
+    Review,
+    ReviewDetail,
+    SubjectDetail,
+    SubjectView,
+)
 from temporal_once.rules.record import ReviewKind, State
 
 __all__ = [
+    "Check",
+    "Content",
     "DecisionRefused",
+    "Delivery",
     "Entry",
+    "Filter",
+    "FindingView",
+    "Interval",
     "NoSuchItem",
     "OperationDetail",
     "OperationView",
     "Operator",
+    "Overview",
+    "Page",
     "Review",
+    "ReviewDetail",
     "ReviewKind",
     "State",
+    "SubjectDetail",
+    "SubjectView",
 ]

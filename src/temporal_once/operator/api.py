@@ -1,81 +1,68 @@
-"""The operator's API."""
+"""The operator's API: the reader, and the decisions."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, get_args
 
-from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.converter import DataConverter
+from sqlalchemy import update
+from temporalio.client import Client
 
-from temporal_once.errors import DecisionRefused
-from temporal_once.guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
-from temporal_once.operator import queries
-from temporal_once.operator.views import Entry, NoSuchItem, OperationDetail, OperationView, Review
+from temporal_once.errors import ConfigurationError, DecisionRefused
+from temporal_once.guard.payloads import TEMPORAL_PAYLOAD_LIMIT
+from temporal_once.inbox import Inbox, Snapshot
+from temporal_once.operator import doctor, queries
+from temporal_once.operator.contents import shape
+from temporal_once.operator.reading import Reader
+from temporal_once.operator.search import Filter
+from temporal_once.operator.views import Check, OperationView, Review, ReviewDetail
 from temporal_once.rules import decisions
 from temporal_once.rules.record import Change, Policy, Record, ReviewKind, Signature, State
-from temporal_once.store import definitions, housekeeping, tables
-from temporal_once.store.database import DatabaseLike
-from temporal_once.store.reviews import IS_OPEN
-from temporal_once.store.sql import SqlStore
+from temporal_once.rules.sending import Ended, Ending
+from temporal_once.store import housekeeping, tables
+from temporal_once.store.clock import Now
 
 Resolution = Literal["applied", "not_applied", "acknowledged"]
 NO_RESULT: Any = object()
 _PURGE_BATCH = 500
 
 
-class Operator:
+class Operator(Reader):
     """Use it as `async with Operator(url) as operator`. It never creates a database.
 
     `data_converter` must be the workers' own if they use a codec.
     """
 
-    def __init__(
-        self, database: DatabaseLike, *, data_converter: DataConverter = pydantic_data_converter
-    ) -> None:
-        self._store = SqlStore(database)
-        self._database = self._store.database
-        self._payloads = Payloads(self._store, data_converter, TEMPORAL_PAYLOAD_LIMIT)
-
-    async def __aenter__(self) -> Self:
-        try:
-            await self._store.open(create=False)
-        except BaseException:
-            await self._store.close()
-            raise
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._store.close()
-
-    async def operations(
-        self,
-        *,
-        state: State | str | None = None,
-        name: str | None = None,
-        search: str | None = None,
-        limit: int = 100,
-    ) -> list[OperationView]:
-        """Newest first. `search` is the whole value of a key field, or a workflow id."""
-        which = [queries.has_term(term) for term in (name, search) if term]
-        which += [tables.operations.c.name == name] if name else []
-        which += [tables.operations.c.state == State(state).value] if state else []
-        return await self._database.read(lambda c: queries.list_operations(c, *which, limit=limit))
-
-    async def show(self, operation: str) -> OperationDetail:
-        return await self._database.read(lambda c: queries.detail(c, operation))
-
-    async def reviews(
-        self, *, include_closed: bool = False, limit: int | None = None
-    ) -> list[Review]:
-        """Oldest first."""
-        which = () if include_closed else (IS_OPEN,)
-        return await self._database.read(lambda c: queries.list_reviews(c, *which, limit=limit))
-
-    async def review(self, review: int) -> Review:
-        return await self._database.read(lambda c: queries.review(c, review))
-
-    async def review_history(self, review: int) -> list[Entry]:
-        return await self._database.read(lambda c: queries.history(c, review))
+    async def show_review(self, review: int) -> ReviewDetail:
+        """A review with its evidence decoded, and what could be decided about it now."""
+        # The review is read first, so its revision never covers evidence that is not shown.
+        found = await self.review(review)
+        history = await self.review_history(review)
+        if found.operation is None:
+            return ReviewDetail(
+                review=found,
+                history=history,
+                subject=await self._subjects.one(found.source or "", found.subject or ""),
+                claims=await self._subjects.claims(history),
+            )
+        detail = await self.show(found.operation, payloads=True)
+        if found.closed_at:
+            return ReviewDetail(review=found, history=history, operation=detail)
+        record = await self._record(found.operation)
+        refusals: dict[str, str | None] = dict.fromkeys(get_args(Resolution))
+        for resolution in refusals:
+            try:
+                await self._decide(record, found, resolution)
+            except DecisionRefused as refusal:
+                refusals[resolution] = str(refusal)
+        example = await self._latest(record.name, State.SUCCEEDED)
+        result = example and example.result and await self._contents.read(example, example.result)
+        return ReviewDetail(
+            review=found,
+            history=history,
+            operation=detail,
+            refusals=refusals,
+            result_shape=shape(result.value) if result else None,
+        )
 
     async def resolve(
         self,
@@ -94,40 +81,76 @@ class Operator:
             result: For "applied": what the activity would have returned.
         """
         signature = decisions.sign(by, reason)
-        found = await self.review(review)
+        found = await self._open_review(review)
         if found.operation is None:
-            raise DecisionRefused(f"Review {review} is about a subject. Resolve it in the inbox.")
-        if found.closed_at:
-            raise DecisionRefused(f"Review {review} is closed already, as {found.resolution}.")
-        record, policy = await self._as_seen(found.operation, seen)
+            raise DecisionRefused(f"Review {review} is about a subject. Decide on its state.")
+        record = await self._as_seen(found.operation, seen)
         if record.revision != found.revision:
             raise decisions.stale(record)
-        kind = ReviewKind(found.kind)
-        if resolution == "applied":
-            if result is NO_RESULT and record.state is not State.UNDOING:
+        change = await self._decide(record, found, resolution)
+        if resolution == "applied" and record.state is not State.UNDOING:
+            if result is NO_RESULT:
                 raise DecisionRefused("Give the result that the activity would have returned.")
-            ending = await self._payloads.success(record, None if result is NO_RESULT else result)
-            change = decisions.applied(record, policy, kind, ending)
-        elif resolution == "not_applied":
-            change = decisions.not_applied(record, policy, kind)
-        elif resolution == "acknowledged":
-            change = decisions.acknowledged(record, policy, kind)
-        else:
-            raise DecisionRefused(f"{resolution!r} is not applied, not_applied or acknowledged.")
+            ending = await self._payloads.success(record, result)
+            change = await self._decide(record, found, resolution, ending)
+        elif result is not NO_RESULT and resolution != "applied":
+            raise DecisionRefused(f"Only 'applied' takes a result, and this is {resolution!r}.")
         return await self._commit(change, signature)
+
+    async def resolve_subject(
+        self,
+        review: int,
+        *,
+        seen: int,
+        by: str,
+        reason: str,
+        claim: int | None = None,
+        state: Snapshot | None = None,
+    ) -> None:
+        """Close a subject's review. Without `claim` or `state`, the stored state stands.
+
+        Args:
+            claim: The number of the delivery, among the review's claims, that tells the truth.
+            state: What to store, if none of them does.
+        """
+        found = await self._open_review(review)
+        if found.operation:
+            raise DecisionRefused(
+                f"Review {review} is about an operation. Decide whether it was applied."
+            )
+        if claim is not None:
+            if state:
+                raise DecisionRefused("Give a claim or a state, not both.")
+            state = await self._claimed(found, claim)
+        # The decision is sealed in the context of the subject's own namespace.
+        subject = await self._subjects.one(found.source or "", found.subject or "")
+        inbox = Inbox(
+            self._database,
+            data_converter=self._data_converter,
+            namespace=subject.namespace,
+            create=False,
+        )
+        try:
+            await inbox.resolve(review, by=by, reason=reason, revision=seen, state=state)
+        except ConfigurationError as error:
+            raise DecisionRefused(str(error)) from None
 
     async def reopen(self, operation: str, *, seen: int, by: str, reason: str) -> OperationView:
         """Let a declined or voided operation be sent again, under a new id."""
         signature = decisions.sign(by, reason)
-        return await self._commit(
-            decisions.reopened(*await self._as_seen(operation, seen)), signature
-        )
+        record = await self._as_seen(operation, seen)
+        return await self._commit(decisions.reopened(record, await self._policy(record)), signature)
 
     async def recheck(self, operation: str) -> bool:
         """Have a worker ask the provider again. False if the operation is settled."""
         return await self._database.write(
-            lambda c: housekeeping.look_soon(c, queries.operation_id(c, operation))
+            lambda c: housekeeping.look_soon(c, queries.operation(c, operation).id)
         )
+
+    async def recheck_subject(self, source: str, subject: str) -> None:
+        """Have a worker run the source's status query again."""
+        await self._subjects.one(source, subject)
+        await self._inbox.requery(source, subject)
 
     async def purge(
         self, *, dry_run: bool = False, progress: Callable[[int], object] = lambda purged: None
@@ -141,17 +164,83 @@ class Operator:
             progress(total)
         return total
 
-    async def _as_seen(self, operation: str, seen: int | None) -> tuple[Record, Policy]:
-        id = await self._database.read(lambda c: queries.operation_id(c, operation))
-        record = await self._store.read(id)
-        if record is None:
-            raise NoSuchItem(f"There is no operation {id}.")
+    async def mark_restored(self) -> None:
+        """Say that records may be missing. Call it while the workers are stopped.
+
+        A retry of an activity scheduled before now, if it has no record, is then put in doubt.
+        """
+        guarded_from_now = update(tables.definitions).values(first_guarded_at=Now())
+        await self._database.write(lambda connection: connection.execute(guarded_from_now))
+
+    async def diagnose(
+        self, client: Client | None, *, max_result_bytes: int = TEMPORAL_PAYLOAD_LIMIT
+    ) -> list[Check]:
+        """Check what waits in the store and, with a client, the sweepers."""
+        return await doctor.diagnose(self._database, client, max_result_bytes)
+
+    async def _decide(
+        self, record: Record, review: Review, resolution: str, ending: Ending | None = None
+    ) -> Change:
+        policy, kind = await self._policy(record), ReviewKind(review.kind)
+        match resolution:
+            case "applied":
+                change = decisions.applied(record, policy, kind, ending or Ending(Ended.SUCCEEDED))
+                if ending is None and record.state is not State.UNDOING:
+                    await self._require_codec(record)
+                return change
+            case "not_applied":
+                return decisions.not_applied(record, policy, kind)
+            case "acknowledged":
+                return decisions.acknowledged(record, policy, kind)
+        raise DecisionRefused(f"{resolution!r} is not applied, not_applied or acknowledged.")
+
+    async def _require_codec(self, record: Record) -> None:
+        await self._contents.require_codec(record)
+        # This record may date from before the workers had a codec.
+        if not self._data_converter.payload_codec and (latest := await self._latest(record.name)):
+            await self._contents.require_codec(latest)
+
+    async def _latest(self, name: str, state: State | None = None) -> Record | None:
+        page = await self.page(Filter(name=name, state=state), limit=10)
+        sent = next((view for view in page.operations if view.request_size), None)
+        return await self._store.read(sent.id) if sent else None
+
+    async def _claimed(self, review: Review, number: int) -> Snapshot:
+        claims = await self._subjects.claims(await self.review_history(review.id))
+        ours = {claim.number: claim for claim in claims if claim.subject == review.subject}
+        if number not in ours:
+            raise DecisionRefused(
+                f"Delivery {number} is not among the claims about this subject: {list(ours)}."
+            )
+        if review.kind == "gap":
+            raise DecisionRefused("A delta is not a whole state. Ask the source, or give a state.")
+        claim = ours[number]
+        if claim.data and claim.data.unreadable:
+            raise DecisionRefused(claim.data.unreadable)
+        return Snapshot(claim.state, claim.version, claim.data.value if claim.data else None)
+
+    async def _open_review(self, review: int) -> Review:
+        found = await self.review(review)
+        if found.closed_at:
+            raise DecisionRefused(f"Review {review} is closed already, as {found.resolution}.")
+        return found
+
+    async def _as_seen(self, operation: str, seen: int | None) -> Record:
+        view = await self._database.read(lambda c: queries.operation(c, operation))
+        record = await self._record(view.id)
         if record.revision != seen:
             raise decisions.stale(record)
-        known = await self._database.read(definitions.load)
-        return record, known[record.name].policy
+        return record
+
+    async def _policy(self, record: Record) -> Policy:
+        definition = (await self.definitions()).get(record.name)
+        if definition is None:
+            raise DecisionRefused(
+                f"No worker has declared {record.name!r}. Start one that runs it."
+            )
+        return definition.policy
 
     async def _commit(self, change: Change, signature: Signature) -> OperationView:
         if not await self._store.write(decisions.signed(change, signature)):
             raise decisions.stale(change.record)
-        return (await self.show(change.record.id)).operation
+        return await self._database.read(lambda c: queries.operation(c, change.record.id))

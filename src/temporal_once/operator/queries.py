@@ -1,67 +1,87 @@
-"""The operator's reads."""
+"""The operator's reads of single operations, and of reviews."""
 
+from collections.abc import Sequence
+from typing import Any
 from uuid import UUID
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, Row, literal_column, select
 
-from temporal_once.operator.views import Entry, NoSuchItem, OperationDetail, OperationView, Review
+from temporal_once.operator.views import Entry, NoSuchItem, OperationView, Review
+from temporal_once.rules.keys import generation_id
+from temporal_once.store.clock import Now
+from temporal_once.store.inbox_ledger import decode_head
+from temporal_once.store.inbox_tables import subjects
 from temporal_once.store.tables import journal, operations, review_history, reviews, terms
 
-_VIEW = [operations.c[field] for field in OperationView.model_fields]
+# The conditions of two partial indexes. SQLite uses one only if a query spells its condition out.
+IS_UNSETTLED = operations.c.check_at.is_not(None)
+IS_UNUSUAL = operations.c.state.not_in([literal_column("'running'"), literal_column("'succeeded'")])
+LARGEST_ID = 2**63 - 1
+UNATTENDED_AFTER_SECONDS = 600
+IS_UNATTENDED = IS_UNSETTLED & (operations.c.check_at < Now() - UNATTENDED_AFTER_SECONDS)
+
+_VIEW = [
+    *(operations.c[field] for field in OperationView.model_fields if field in operations.c),
+    IS_UNATTENDED.label("unattended"),
+]
 
 
-def operation_id(connection: Connection, given: str) -> str:
-    """From the record's id, or from the id that a later generation gave the provider."""
+def is_storable(text: str) -> bool:
+    """Whether both databases could hold this text, and so be asked about it."""
+    return "\0" not in text and text.encode(errors="replace").decode() == text
+
+
+def as_uuid(given: str) -> str | None:
     try:
-        id = str(UUID(given.strip()))
+        return str(UUID(given.strip()))
     except ValueError:
-        raise NoSuchItem(
-            f"{given!r} is not an operation id. Search by key to find the id."
-        ) from None
-    for which in (operations.c.id == id, has_term(id) & (operations.c.generation > 1)):
-        if found := connection.scalar(select(operations.c.id).where(which).limit(1)):
-            return str(found)
-    raise NoSuchItem(f"There is no operation {id}.")
+        return None
 
 
-def has_term(term: str) -> ColumnElement[bool]:
-    return operations.c.serial.in_(select(terms.c.operation).where(terms.c.term == term))
-
-
-def list_operations(
-    connection: Connection, *which: ColumnElement[bool], limit: int
-) -> list[OperationView]:
-    query = select(*_VIEW).where(*which).order_by(operations.c.serial.desc()).limit(limit)
+def list_operations(connection: Connection, *which: ColumnElement[bool]) -> list[OperationView]:
+    query = select(*_VIEW).where(*which).order_by(operations.c.serial.desc())
     return [OperationView.model_validate(row) for row in connection.execute(query)]
 
 
-def detail(connection: Connection, given: str) -> OperationDetail:
-    id = operation_id(connection, given)
-    [operation] = list_operations(connection, operations.c.id == id, limit=1)
-    entries = (
-        select(journal.c.at, journal.c.event, journal.c.detail, journal.c.state, journal.c.revision)
-        .join(operations, operations.c.serial == journal.c.operation)
-        .where(operations.c.id == id)
-        .order_by(journal.c.revision, journal.c.note != 0, journal.c.at)
-    )
-    return OperationDetail(
-        operation=operation,
-        timeline=[Entry.model_validate(row) for row in connection.execute(entries)],
-        reviews=list_reviews(connection, reviews.c.operation == id, limit=None),
-    )
+def operation(connection: Connection, given: str) -> OperationView:
+    """From the record's id, or from the id that a later generation gave the provider."""
+    id = as_uuid(given)
+    if id is None:
+        raise NoSuchItem(f"{given!r} is not an operation id. Search by key to find the id.")
+    if found := list_operations(connection, operations.c.id == id):
+        return found[0]
+    has_term = operations.c.serial.in_(select(terms.c.operation).where(terms.c.term == id))
+    for view in list_operations(connection, has_term, operations.c.generation > 1):
+        if any(generation_id(view.id, n) == id for n in range(2, view.generation + 1)):
+            return view
+    raise NoSuchItem(f"There is no operation {id}.")
+
+
+def journal_of(connection: Connection, serial: int) -> Sequence[Row[Any]]:
+    query = select(journal).where(journal.c.operation == serial)
+    ordered = query.order_by(journal.c.revision, journal.c.note != 0, journal.c.at)
+    return connection.execute(ordered).all()
 
 
 def list_reviews(
-    connection: Connection, *which: ColumnElement[bool], limit: int | None
+    connection: Connection, *which: ColumnElement[bool], limit: int | None = None
 ) -> list[Review]:
-    joined = reviews.outerjoin(operations, operations.c.id == reviews.c.operation)
-    query = select(reviews, operations.c.revision).select_from(joined).where(*which)
-    rows = connection.execute(query.order_by(reviews.c.id).limit(limit))
-    return [Review.model_validate(row) for row in rows]
+    about = (subjects.c.source == reviews.c.source) & (subjects.c.subject == reviews.c.subject)
+    query = (
+        select(reviews, operations.c.name, operations.c.key, operations.c.revision, subjects.c.head)
+        .outerjoin_from(reviews, operations, operations.c.id == reviews.c.operation)
+        .outerjoin_from(reviews, subjects, about)
+    )
+    return [
+        Review.model_validate(
+            row._asdict() | ({"revision": decode_head(row.head).revision} if row.head else {})
+        )
+        for row in connection.execute(query.where(*which).order_by(reviews.c.id).limit(limit))
+    ]
 
 
 def review(connection: Connection, id: int) -> Review:
-    found = list_reviews(connection, reviews.c.id == id, limit=1) if 0 < id < 2**63 else []
+    found = list_reviews(connection, reviews.c.id == id) if 0 < id <= LARGEST_ID else []
     if not found:
         raise NoSuchItem(f"There is no review {id}.")
     return found[0]

@@ -1,0 +1,150 @@
+"""The commands that look after the store: `migrate`, `purge`, `restored` and `doctor`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from temporal_once.cli.common import (
+    Exit,
+    db_option,
+    json_option,
+    print_items,
+    print_json,
+    progress,
+    run_async,
+    say,
+)
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+    from temporal_once.operator import Check
+
+_CONNECT_SECONDS = 10
+
+
+@click.command()
+@db_option
+@json_option
+@run_async
+async def migrate(db: str, as_json: bool) -> None:
+    """Create the tables, or bring them up to date."""
+    from temporal_once.store import schema
+    from temporal_once.store.database import Database
+
+    database = Database(db)
+    try:
+        with progress("Migrating"):
+            before, after = await schema.migrate(database)
+    finally:
+        await database.close()
+    if as_json:
+        print_json({"before": before, "after": after})
+    elif before == after:
+        say(f"{database} is up to date, at schema {after}.")
+    else:
+        say(f"{database} went from {before or 'no tables'} to schema {after}.")
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Only count them.")
+@db_option
+@json_option
+@run_async
+async def purge(dry_run: bool, db: str, as_json: bool) -> None:
+    """Delete settled records that have outlived their declared retention.
+
+    A purged key runs again. What is unsettled or under review is kept.
+    """
+    from temporal_once.operator import Operator, wording
+
+    async with Operator(db) as operator:
+        number = await operator.purge(dry_run=True)
+        if not dry_run:
+            with progress("Purging", number) as advance:
+                number = await operator.purge(progress=advance)
+    if as_json:
+        print_json({"purged": number, "dry_run": dry_run})
+    else:
+        say(f"{'Would purge' if dry_run else 'Purged'} {wording.count(number, 'record')}.")
+
+
+@click.command()
+@db_option
+@json_option
+@run_async
+async def restored(db: str, as_json: bool) -> None:
+    """Say that the database was restored from a backup.
+
+    Run it before the workers start. A retry of an activity that was scheduled before now, and has
+    lost its record, is then put in doubt instead of being sent. The runbook has the other steps.
+    """
+    from temporal_once.operator import Operator
+
+    async with Operator(db) as operator:
+        await operator.mark_restored()
+    if as_json:
+        print_json({"restored": True})
+    else:
+        say("Workers that start from now on will ask before they retry what has no record.")
+        say("First attempts, resets and undos are not covered. Follow the runbook for those.")
+
+
+@click.command()
+@click.option(
+    "--address",
+    metavar="HOST:PORT",
+    help="Of Temporal. By default from Temporal's own variables and profile, else localhost:7233.",
+)
+@click.option(
+    "--max-result-bytes",
+    type=click.IntRange(1, 2**31 - 1),
+    default=2 * 1024 * 1024,
+    show_default=True,
+    help="Your Temporal server's payload limit.",
+)
+@click.option("--strict", is_flag=True, help="Exit with 1 on a warning too.")
+@db_option
+@json_option
+@run_async
+async def doctor(
+    address: str | None, max_result_bytes: int, strict: bool, db: str, as_json: bool
+) -> None:
+    """Check the database, Temporal, the sweepers and what is waiting."""
+    from temporal_once.errors import ConfigurationError, StoreUnavailable
+    from temporal_once.operator import Check, Operator
+
+    with progress("Checking"):
+        client, temporal = await _connect(address)
+        try:
+            async with Operator(db) as operator:
+                checks = await operator.diagnose(client, max_result_bytes=max_result_bytes)
+        except (ConfigurationError, StoreUnavailable) as error:
+            checks = [Check(name="database", status="failed", detail=str(error))]
+    checks.insert(0, temporal)
+    columns = {
+        "check": lambda check: check.name,
+        "status": lambda check: check.status,
+        "detail": lambda check: check.detail,
+    }
+    print_items(checks, columns, as_json=as_json)
+    if any(check.status == "failed" or (strict and check.status != "ok") for check in checks):
+        raise click.exceptions.Exit(Exit.PROBLEM)
+
+
+async def _connect(address: str | None) -> "tuple[Client | None, Check]":
+    import asyncio
+
+    from temporalio.client import Client
+    from temporalio.envconfig import ClientConfig
+
+    from temporal_once.operator import Check
+
+    try:
+        config = ClientConfig.load_client_connect_config()
+        address = config["target_host"] = address or config.get("target_host") or "localhost:7233"
+        client = await asyncio.wait_for(Client.connect(**config), _CONNECT_SECONDS)
+    except (RuntimeError, ValueError, TimeoutError) as error:
+        detail = f"Cannot reach {address}. Check --address and the server. {error}"
+        return None, Check(name="temporal", status="failed", detail=detail)
+    return client, Check(name="temporal", status="ok", detail=address)

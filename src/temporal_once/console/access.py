@@ -1,0 +1,101 @@
+"""Who may see the console, and which posts really came from its own pages."""
+
+import hmac
+import secrets
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from temporal_once.errors import ConfigurationError
+
+SHORTEST_TOKEN = 16
+# Room for a result at Temporal's limit, after the form's encoding has tripled it.
+MAX_FORM_BYTES = 8 * 1024 * 1024
+MAX_SIGN_IN_BYTES = 4096
+_MAX_FIELDS = 20
+
+HEADERS = {
+    "content-security-policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
+    "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-store",
+}
+
+
+class Access:
+    """Everything is derived from the token, so replicas that share it share their sessions."""
+
+    def __init__(self, token: str | None) -> None:
+        if token is not None and len(token.strip()) < SHORTEST_TOKEN:
+            raise ConfigurationError(
+                f"The console's token must have at least {SHORTEST_TOKEN} characters. Leave it "
+                "out to get a random one."
+            )
+        self.token = token.strip() if token else secrets.token_urlsafe(24)
+        self.csrf = self._derive("csrf")
+        self._session = self._derive("session")
+        # Cookies ignore ports, so two consoles on one host need two names.
+        self._cookie = f"once_{self._derive('cookie')[:8]}"
+
+    def is_signed_in(self, request: Request) -> bool:
+        return _same(request.cookies.get(self._cookie, ""), self._session)
+
+    def sign_in(self, request: Request, offered: str) -> Response | None:
+        """A redirect to the same page that keeps the token out of the address bar."""
+        if not _same(offered.strip(), self.token):
+            return None
+        rest = urlencode(
+            [pair for pair in request.query_params.multi_items() if pair[0] != "token"]
+        )
+        page = quote(request.scope["path"].rpartition("/")[2])
+        response = RedirectResponse(f"./{page}{rest and '?'}{rest}", 303)
+        set_cookie(request, response, self._cookie, self._session)
+        return response
+
+    def require_own_form(self, request: Request, form: dict[str, str]) -> None:
+        site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+        if site:
+            foreign = site != "same-origin"
+        else:
+            foreign = origin is not None and origin.partition("://")[2] != request.headers["host"]
+        if foreign or not _same(form.get("csrf", ""), self.csrf):
+            raise HTTPException(403, "This did not come from the console. Reload, and try again.")
+
+    def _derive(self, purpose: str) -> str:
+        return hmac.new(self.token.encode(), purpose.encode(), "sha256").hexdigest()
+
+
+def set_cookie(request: Request, response: Response, name: str, value: str) -> None:
+    response.set_cookie(
+        name,
+        value,
+        path=request.scope.get("root_path") or "/",
+        secure=request.scope["scheme"] == "https",
+        httponly=True,
+        samesite="lax",
+    )
+
+
+async def read_form(request: Request, limit: int) -> dict[str, str]:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise HTTPException(413, f"The form is over {limit:,} bytes.")
+    try:
+        return dict(parse_qsl(body.decode(), errors="strict", max_num_fields=_MAX_FIELDS))
+    except ValueError:
+        raise HTTPException(400, "The form cannot be read.") from None
+
+
+def checked_link(url: str) -> str:
+    if urlsplit(url).scheme not in ("http", "https"):
+        raise ConfigurationError("The Temporal UI's address must begin with http:// or https://.")
+    return url.rstrip("/")
+
+
+def _same(offered: str, expected: str) -> bool:
+    return hmac.compare_digest(offered.encode(errors="replace"), expected.encode())

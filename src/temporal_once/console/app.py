@@ -1,0 +1,170 @@
+"""The console as an ASGI application."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Self
+from urllib.parse import quote
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import Receive, Scope, Send
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.converter import DataConverter
+
+from temporal_once.console import access, actions, pages
+from temporal_once.console.pages import View
+from temporal_once.console.rendering import NAME_COOKIE, Renderer
+from temporal_once.errors import ConfigurationError, DecisionRefused, StoreUnavailable
+from temporal_once.operator import NoSuchItem, Operator
+from temporal_once.store.database import DatabaseLike
+
+LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "[::1]")
+Page = Callable[[Operator, Request], Awaitable[View]]
+Action = Callable[[Operator, Request, dict[str, str]], Awaitable[str]]
+
+_ROUTES: dict[str, tuple[Page, Action | None]] = {
+    "/": (pages.overview, None),
+    "/operations": (pages.operations, None),
+    "/operations/{id}": (pages.operation, actions.on_operation),
+    "/reviews": (pages.reviews, None),
+    "/reviews/{id}": (pages.review, actions.on_review),
+    "/subject": (pages.subject, actions.on_subject),
+    "/{rest:path}": (pages.missing, None),
+}
+
+
+class Console:
+    """An ASGI app, to serve alone or to mount. It connects on first use.
+
+    Args:
+        data_converter: The workers' own, if they use a codec.
+        token: What people sign in with. By default it is random: read it from `.token`.
+        sign_in: False if the application that mounts the console authenticates every request.
+        allowed_hosts: The names that browsers reach it by. Any other Host header is refused.
+        temporal_ui: The address of Temporal's web UI, for links to workflows.
+    """
+
+    def __init__(
+        self,
+        database: DatabaseLike,
+        *,
+        data_converter: DataConverter = pydantic_data_converter,
+        token: str | None = None,
+        sign_in: bool = True,
+        read_only: bool = False,
+        allowed_hosts: Sequence[str] = LOOPBACK_HOSTS,
+        temporal_ui: str | None = None,
+    ) -> None:
+        if isinstance(allowed_hosts, str):
+            raise ConfigurationError(f"`allowed_hosts` takes a list: [{allowed_hosts!r}].")
+        self._operator = Operator(database, data_converter=data_converter)
+        self._access = access.Access(token)
+        self.token = self._access.token
+        self._sign_in = sign_in
+        self._read_only = read_only
+        link = access.checked_link(temporal_ui) if temporal_ui else None
+        self._render = Renderer(read_only=read_only, temporal_ui=link).render
+        self._opening = asyncio.Lock()
+        self._opened: AsyncExitStack | None = None
+        self._app = Starlette(
+            routes=[
+                Mount("/static", StaticFiles(packages=[(__package__, "static")])),
+                *(
+                    Route(path, self._endpoint(*handlers), methods=["GET", "POST"])
+                    for path, handlers in _ROUTES.items()
+                ),
+            ],
+            middleware=[Middleware(TrustedHostMiddleware, allowed_hosts, www_redirect=False)],
+            lifespan=self._lifespan,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    async def __aenter__(self) -> Self:
+        async with self._opening:
+            if self._opened is None:
+                stack = AsyncExitStack()
+                await stack.enter_async_context(self._operator)
+                self._opened = stack
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        opened, self._opened = self._opened, None
+        if opened:
+            await opened.aclose()
+
+    @asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        async with self:
+            yield
+
+    def _endpoint(
+        self, page: Page, action: Action | None
+    ) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            try:
+                response = await self._admit(request) or await self._serve(request, page, action)
+            except HTTPException as error:
+                response = self._problem(request, error.status_code, error.detail)
+            except NoSuchItem as error:
+                response = self._problem(request, 404, str(error))
+            except StoreUnavailable as error:
+                response = self._problem(request, 503, error.message)
+            except ConfigurationError as error:
+                response = self._problem(request, 503, str(error))
+            response.headers.update(access.HEADERS)
+            return response
+
+        return endpoint
+
+    async def _admit(self, request: Request) -> Response | None:
+        """None for those who may go on."""
+        offered = request.query_params.get("token")
+        if not self._sign_in or (self._access.is_signed_in(request) and offered is None):
+            return None
+        if request.method == "POST":
+            offered = (await access.read_form(request, access.MAX_SIGN_IN_BYTES)).get("token")
+        admitted = offered and self._access.sign_in(request, offered)
+        return admitted or self._render(request, View("sign_in", {"wrong": bool(offered)}), 401)
+
+    async def _serve(self, request: Request, page: Page, action: Action | None) -> Response:
+        await self.__aenter__()  # a mounted application is told nothing of its lifespan
+        form: dict[str, str] = {}
+        refusal = None
+        if request.method == "POST":
+            form = await access.read_form(request, access.MAX_FORM_BYTES)
+            self._access.require_own_form(request, form)
+            if self._read_only or action is None:
+                raise HTTPException(403, "This is read-only.")
+            try:
+                return self._done(request, await action(self._operator, request, form), form)
+            except DecisionRefused as error:
+                refusal = str(error)
+        view = await page(self._operator, request)
+        view.context.update(
+            csrf=self._access.csrf,
+            form=form,
+            refusal=refusal,
+            open_reviews=await self._operator.count_reviews(),
+        )
+        return self._render(request, view, 409 if refusal else 200)
+
+    def _done(self, request: Request, notice: str, form: dict[str, str]) -> Response:
+        query = request.url.include_query_params(done=notice).query
+        response = RedirectResponse(f"?{query}", 303)
+        if name := form.get("by"):
+            access.set_cookie(request, response, NAME_COOKIE, quote(name[:100]))
+        return response
+
+    def _problem(self, request: Request, status: int, message: str) -> Response:
+        return self._render(
+            request, View("problem", {"status": status, "message": message}), status
+        )

@@ -1,0 +1,48 @@
+"""The geometry of the plot of doubts, in percentages of its area."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from temporal_once.operator import Interval
+
+_LABELS = 6
+
+
+class Column(NamedTuple):
+    interval: Interval
+    left: float
+    label: str | None
+
+
+class Plot(NamedTuple):
+    columns: list[Column]
+    width: float
+    top: int
+    opened: int
+    settled: int
+
+
+def plot(intervals: Sequence[Interval]) -> Plot:
+    width = 100 / len(intervals)
+    spans_days = intervals[-1].start - intervals[0].start > timedelta(days=1)
+    every = len(intervals) // _LABELS
+    columns = [
+        Column(
+            interval,
+            position * width,
+            interval.start.strftime("%b %d" if spans_days else "%H:%M")
+            if position % every == every // 2
+            else None,
+        )
+        for position, interval in enumerate(intervals)
+    ]
+    opened, settled = [i.opened for i in intervals], [i.settled for i in intervals]
+    return Plot(columns, width, _round_top(max(*opened, *settled)), sum(opened), sum(settled))
+
+
+def _round_top(highest: int) -> int:
+    """A round number at or above it, whose half is whole."""
+    scale: int = 10 ** int(math.log10(max(highest, 1)))
+    return next(step * scale for step in (2, 4, 6, 8, 10) if step * scale >= highest)

@@ -1,0 +1,77 @@
+"""Turns a view into HTML. Everything that a template prints is escaped."""
+
+import json
+from typing import Any
+from urllib.parse import quote, unquote, urlencode
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse
+
+from temporal_once.console.pages import View
+from temporal_once.errors import ConfigurationError
+from temporal_once.operator import wording
+from temporal_once.rules.record import REFUSED, UNANSWERED
+
+NAME_COOKIE = "once_name"
+_NOTICES = {
+    "resolved": "The review is closed. Workflows that wait on it will be woken.",
+    "reopened": "Reopened. The next call will send it under its new reference.",
+    "rechecked": wording.RECHECKED,
+    "requeried": wording.REQUERIED,
+}
+# These would reorder the text around them, so they are spelled out.
+_DIRECTION_MARKS = {n: f"\\u{n:04x}" for n in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
+
+
+class Renderer:
+    def __init__(self, *, read_only: bool, temporal_ui: str | None) -> None:
+        try:
+            import jinja2
+        except ImportError:
+            raise ConfigurationError(
+                "The console needs Jinja. Install temporal-once with its 'console' extra."
+            ) from None
+        self._temporal_ui = temporal_ui
+        self._templates = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__),
+            autoescape=True,
+            auto_reload=False,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        self._templates.filters.update(json=_json, thousands="{:,}".format)
+        self._templates.globals.update(
+            wording=wording,
+            read_only=read_only,
+            workflow_url=self._workflow_url,
+            REFUSED=REFUSED,
+            UNANSWERED=UNANSWERED,
+        )
+
+    def render(self, request: Request, view: View, status: int) -> HTMLResponse:
+        root = request.scope.get("root_path", "")
+
+        def url(path: str, **query: object) -> str:
+            given = {name: value for name, value in query.items() if value is not None}
+            return f"{root}{path}{'?' if given else ''}{urlencode(given)}"
+
+        html = self._templates.get_template(f"{view.template}.html").render(
+            view.context,
+            url=url,
+            template=view.template,
+            params=request.query_params,
+            notice=_NOTICES.get(request.query_params.get("done", "")),
+            name=unquote(request.cookies.get(NAME_COOKIE, "")),
+        )
+        return HTMLResponse(html.translate(_DIRECTION_MARKS).encode(errors="replace"), status)
+
+    def _workflow_url(self, namespace: str, workflow_id: str, run_id: str | None) -> str | None:
+        if not self._temporal_ui:
+            return None
+        steps = ["namespaces", namespace, "workflows", workflow_id]
+        steps += [run_id, "history"] if run_id else []
+        return "/".join([self._temporal_ui, *(quote(step, safe="") for step in steps)])
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)

@@ -1,0 +1,191 @@
+"""Finds operations with the indexes that every call already pays for.
+
+Each filter that has an index can list serials, newest first. The sparsest one is walked and the
+others are probed, in subqueries that no planner can turn into a scan.
+"""
+
+import unicodedata
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    Connection,
+    Select,
+    cast,
+    false,
+    func,
+    literal_column,
+    or_,
+    select,
+    true,
+    type_coerce,
+)
+
+from temporal_once.operator import queries
+from temporal_once.operator.views import Page
+from temporal_once.rules.record import State
+from temporal_once.store.clock import Now
+from temporal_once.store.sealing import Origin
+from temporal_once.store.tables import operations, terms
+
+# Two common filters that never meet would otherwise walk an index to its end in one read.
+CANDIDATES_PER_PAGE = 20_000
+TENANT_FIELDS = ("tenant", "tenant_id")
+# A batch that waits for a lock takes its serials later than its timestamp.
+_ORDER_SLACK_SECONDS = 5.0
+_row = operations.alias("probed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    """All that is given must hold. Values match whole.
+
+    Args:
+        search: The value of any key field, a workflow id, or an operation's id.
+        key: Values of key fields, by name or by the last part of their path.
+        tenant: The value of a key field called `tenant` or `tenant_id`.
+        workflow: The workflow that first called the operation.
+    """
+
+    state: State | str | None = None
+    name: str | None = None
+    search: str | None = None
+    key: Mapping[str, str] = field(default_factory=dict)
+    tenant: str | None = None
+    workflow: str | None = None
+    older_than: timedelta | None = None
+    newer_than: timedelta | None = None
+
+
+class _Index(NamedTuple):
+    serial: ColumnElement[int]
+    where: ColumnElement[bool]
+    term: str | None = None
+
+    def walk(self, floor: int, before: int) -> Select[int]:
+        between = (self.serial >= floor) & (self.serial < before)
+        return select(self.serial).where(self.where, between).order_by(self.serial.desc())
+
+
+def page(connection: Connection, wanted: Filter, before: int | None, limit: int) -> Page:
+    floor, end = _serial_range(connection)
+    before = end if before is None else max(0, min(before, end))
+    indexes, conditions = _plan(connection, wanted)
+    now = connection.execute(select(Now())).scalar_one()
+    if wanted.older_than is not None:
+        moment = now - wanted.older_than.total_seconds()
+        conditions.append(_row.c.created_at <= moment)
+        before = _first_since(connection, moment + _ORDER_SLACK_SECONDS, floor, before)
+    if wanted.newer_than is not None:
+        moment = now - wanted.newer_than.total_seconds()
+        conditions.append(_row.c.created_at >= moment)
+        floor = _first_since(connection, moment - _ORDER_SLACK_SECONDS, floor, before)
+
+    def reach(index: _Index) -> int:
+        last = index.walk(floor, before).offset(CANDIDATES_PER_PAGE - 1).limit(1)
+        return connection.scalar(last) or floor
+
+    stop, walked = min(((reach(index), index) for index in indexes), key=lambda pair: pair[0])
+    other = terms.alias("other")
+    probes = [
+        select(other.c.operation).where(other.c.term == term, other.c.operation == walked.serial)
+        for term in {index.term for index in indexes} - {None, walked.term}
+    ]
+    probes.append(select(_row.c.serial).where(_row.c.serial == walked.serial, *conditions))
+    matching = walked.walk(stop, before).where(*(p.scalar_subquery().is_not(None) for p in probes))
+    found = connection.scalars(matching.limit(limit + 1)).all()
+    more = found[limit - 1] if len(found) > limit else stop if stop > floor else None
+    listed = queries.list_operations(connection, operations.c.serial.in_(found[:limit]))
+    return Page(operations=listed, before=more)
+
+
+def _plan(connection: Connection, wanted: Filter) -> tuple[list[_Index], list[ColumnElement[bool]]]:
+    """The indexes that could be walked, and what a row must satisfy besides having their terms."""
+    indexes: list[_Index] = []
+    conditions: list[ColumnElement[bool]] = []
+
+    def require_term(typed: str) -> str:
+        term = _as_stored(connection, typed)
+        indexes.append(_Index(terms.c.operation, terms.c.term == term if term else false(), term))
+        return term or ""
+
+    if wanted.state:
+        state = State(wanted.state)
+        conditions.append(_row.c.state == state.value)
+        if state is State.RUNNING:
+            # Adding zero keeps the primary key from being chosen for its order.
+            running = queries.IS_UNSETTLED & (operations.c.state == state.value)
+            indexes.append(_Index(operations.c.serial + literal_column("0"), running))
+        elif state is not State.SUCCEEDED:
+            unusual = queries.IS_UNUSUAL & (operations.c.state == state.value)
+            indexes.append(_Index(operations.c.serial, unusual))
+    if wanted.name:
+        conditions.append(_row.c.name == require_term(wanted.name))
+    if wanted.workflow:
+        first = _first_workflow(connection)
+        conditions.append(first == require_term(wanted.workflow))
+    if wanted.tenant:
+        conditions.append(_has_field(TENANT_FIELDS, require_term(wanted.tenant)))
+    for name, value in wanted.key.items():
+        conditions.append(_has_field((name,), require_term(value)))
+    if wanted.search:
+        id = queries.as_uuid(wanted.search)
+        if id and not _as_stored(connection, wanted.search):
+            indexes.append(_Index(operations.c.serial, operations.c.id == id))
+            conditions.append(_row.c.id == id)
+        else:
+            require_term(wanted.search)
+    if any(index.where is false() for index in indexes):
+        conditions.append(false())
+    return indexes or [_Index(operations.c.serial, true())], conditions
+
+
+def _as_stored(connection: Connection, typed: str) -> str | None:
+    """The term that was meant: pasting adds spaces, and keyboards differ in composition."""
+    if not queries.is_storable(typed):
+        return None
+    forms = [unicodedata.normalize(form, typed.strip()) for form in ("NFC", "NFD")]
+    for term in dict.fromkeys((typed, typed.strip(), *forms)):
+        newest = select(func.max(terms.c.operation)).where(terms.c.term == term)
+        if connection.scalar(newest) is not None:
+            return term
+    return None
+
+
+def _has_field(names: tuple[str, ...], value: str) -> ColumnElement[bool]:
+    # In JSON, only a field can hold `":"` unescaped. Not LIKE, which ignores case on SQLite.
+    members = [
+        msgspec.json.encode({name: value}).decode()[2:-1]
+        for name in names
+        if queries.is_storable(name)
+    ]
+    needles = [start + member for member in members for start in '".']
+    return or_(false(), *(func.replace(_row.c.key, n, "") != _row.c.key for n in needles))
+
+
+def _first_workflow(connection: Connection) -> ColumnElement[str]:
+    convert: Any = type_coerce if connection.dialect.name == "sqlite" else cast
+    position = Origin.__struct_fields__.index("workflow_id")
+    found: ColumnElement[str] = convert(_row.c.context, JSON)[position].as_string()
+    return found
+
+
+def _serial_range(connection: Connection) -> tuple[int, int]:
+    first, last = (connection.scalar(select(f(operations.c.serial))) for f in (func.min, func.max))
+    return first or 0, (last or 0) + 1
+
+
+def _first_since(connection: Connection, moment: float, low: int, high: int) -> int:
+    """Serials follow the order of creation, so the primary key serves as an index of age."""
+
+    def created_at(serial: int) -> float:
+        at_or_after = select(operations.c.created_at).where(operations.c.serial >= serial)
+        return connection.scalar(at_or_after.order_by(operations.c.serial).limit(1)) or moment
+
+    return low + bisect_left(range(low, high), moment, key=created_at)

@@ -1,0 +1,99 @@
+"""Counts over the whole store, read from its partial indexes wherever they can be."""
+
+from datetime import UTC, datetime, timedelta
+
+from sqlalchemy import Connection, Integer, cast, func, select, text
+
+from temporal_once.operator.queries import IS_UNATTENDED, IS_UNSETTLED, IS_UNUSUAL
+from temporal_once.operator.views import Interval, Overview
+from temporal_once.rules.record import State
+from temporal_once.store import housekeeping
+from temporal_once.store.clock import Now
+from temporal_once.store.tables import DOUBT_EVENTS, blobs, journal, operations
+
+# PostgreSQL has to visit every row to count it.
+_COUNT_EXACTLY_UP_TO = 200_000
+_RECENT_OPERATIONS = 10_000
+_COUNT = select(func.count()).select_from(operations)
+
+
+def overview(connection: Connection) -> Overview:
+    states = dict.fromkeys(State, 0)
+    unusual = select(operations.c.state, func.count()).where(IS_UNUSUAL)
+    for state, count in connection.execute(unusual.group_by(operations.c.state)):
+        states[State(state)] = count
+    running = _COUNT.where(IS_UNSETTLED, operations.c.state == State.RUNNING.value)
+    states[State.RUNNING] = connection.execute(running).scalar_one()
+    estimate = _estimate(connection)
+    estimated = estimate > _COUNT_EXACTLY_UP_TO
+    total = estimate if estimated else connection.execute(_COUNT).scalar_one()
+    states[State.SUCCEEDED] = max(0, total - sum(states.values()))
+    first = select(operations.c.created_at).order_by(operations.c.serial).limit(1)
+    return Overview(
+        states=states,
+        estimated=estimated,
+        first_at=connection.scalar(first),
+        **housekeeping.backlog(connection)._asdict(),
+    )
+
+
+def _estimate(connection: Connection) -> int:
+    if connection.dialect.name == "sqlite":
+        return 0
+    query = text("SELECT reltuples FROM pg_class WHERE oid = to_regclass(:name)")
+    return int(connection.execute(query, {"name": operations.name}).scalar_one())
+
+
+def doubts(connection: Connection, span: timedelta, intervals: int) -> list[Interval]:
+    """Equal intervals that start on round times. The last one holds the present."""
+    width = span.total_seconds() / intervals
+    start = (connection.execute(select(Now())).scalar_one() // width + 1 - intervals) * width
+    earlier = journal.alias("earlier")
+    state_before = (
+        select(earlier.c.state)
+        .where(earlier.c.operation == journal.c.operation, earlier.c.revision < journal.c.revision)
+        .order_by(earlier.c.revision.desc())
+        .limit(1)
+        .scalar_subquery()
+    )
+    enters = journal.c.state == State.IN_DOUBT.value
+    crosses = enters != (func.coalesce(state_before, "") == State.IN_DOUBT.value)
+    position = (journal.c.at - start) / width
+    # A cast truncates on SQLite, whose floor() is optional, and rounds on PostgreSQL.
+    whole = cast(position if connection.dialect.name == "sqlite" else func.floor(position), Integer)
+    changes = (
+        select(whole.label("position"), enters.label("enters"))
+        .where(text(DOUBT_EVENTS), journal.c.at >= start, crosses)
+        .subquery()
+    )
+    rows = connection.execute(
+        select(changes.c.position, changes.c.enters, func.count()).group_by(*changes.c)
+    )
+    counts = {(position, bool(enters)): count for position, enters, count in rows}
+    return [
+        Interval(
+            start=datetime.fromtimestamp(start + n * width, UTC),
+            opened=counts.get((n, True), 0),
+            settled=counts.get((n, False), 0),
+        )
+        for n in range(intervals)
+    ]
+
+
+def task_queues(connection: Connection) -> list[tuple[str, str]]:
+    """The namespace and task queue of recent operations, and of all unsettled ones."""
+    places = select(operations.c.namespace, operations.c.task_queue)
+    recent = places.order_by(operations.c.serial.desc()).limit(_RECENT_OPERATIONS).subquery()
+    rows = connection.execute(select(recent).union(places.where(IS_UNSETTLED)))
+    return sorted((namespace, task_queue) for namespace, task_queue in rows)
+
+
+def unattended(connection: Connection) -> int:
+    return connection.execute(_COUNT.where(IS_UNATTENDED)).scalar_one()
+
+
+def largest_results(connection: Connection, at_least: int) -> dict[str, int]:
+    """By name. Only results too large to be kept in their record are looked at."""
+    large = operations.c.id.in_(select(blobs.c.operation)) & (operations.c.result_size >= at_least)
+    query = select(operations.c.name, func.max(operations.c.result_size)).where(large)
+    return dict(connection.execute(query.group_by(operations.c.name)).all())

@@ -1,0 +1,160 @@
+"""The store's words as sentences, the same on the command line and in the console."""
+
+import re
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from temporal_once.operator.views import Content, Delivery, Entry, FindingView
+from temporal_once.rules.record import State
+
+STATES = {
+    State.OPEN: "Not applied so far. It may still be sent.",
+    State.RUNNING: "Being sent. The outcome is not known yet.",
+    State.IN_DOUBT: "It may or may not have been applied.",
+    State.SUCCEEDED: "Applied.",
+    State.DECLINED: "Not applied: the provider refused it.",
+    State.VOIDED: "Not applied, and closed to senders.",
+    State.UNDOING: "Applied. Its undo has not finished.",
+    State.UNDONE: "Applied, and then undone.",
+}
+RECHECKED = "A worker will ask the provider: at once if a workflow waits, else at the next sweep."
+REQUERIED = "A worker will run the source's status query, if it has one."
+SETTLED_ALREADY = "The operation is settled, so there is nothing to ask."
+NO_RECORD = (
+    "No operation matches. Values must match whole. Without a record, no guarded attempt was "
+    "made, unless the record was purged or lost in a restore."
+)
+
+_LOOK_UP = "Look the operation up at the provider, by its reference, and say what you found."
+ADVICE = {
+    "no_proof": _LOOK_UP,
+    "contradiction": f"The provider has given two stories. {_LOOK_UP}",
+    "ambiguous": "Read the status query's reason on the timeline. Finish or reverse any partial "
+    "work at the provider, and say what stands.",
+    "adoption": "Look for the effect at the provider by its business fields, since an earlier "
+    "attempt may not have carried the reference.",
+    "overdue": "The timeline shows what it waits for. If the status query is failing, mend it and "
+    "ask the provider again.",
+    "undo_failed": "Reopen the undo and call it again, or reverse the effect at the provider and "
+    "say so here.",
+    "second_effect": "Count the effects at the provider, reverse any extra one, and acknowledge.",
+    "late_effect": "The workflow was told that nothing happened. Reverse the effect at the "
+    "provider and acknowledge, or keep it and resolve as applied.",
+    "undeliverable": "The effect happened. Give a result that fits, so that later calls replay it.",
+    "conflict": "Ask the source which claim is true, and choose it.",
+    "no_version": "Ask the source for the subject's state. Keep the stored one, or replace it.",
+    "gap": "A change is missing. Ask the source again, or enter the whole state.",
+    "unanswered": "The source's status query is not answering. Mend it and ask again, or enter the "
+    "state.",
+    "reversal": "What had succeeded was taken back. Deal with the money, then keep the state.",
+    "closed_workflow": "No workflow is left to act on this. Do what it would have done, then keep "
+    "the state.",
+}
+
+_EVENTS = {
+    "claimed": "An attempt began",
+    "resent": "Sent again while in doubt",
+    "checkpoint": "The attempt stored a checkpoint",
+    "succeeded": "The attempt succeeded",
+    "declined": "The provider refused the attempt",
+    "not_sent": "The attempt never reached the provider",
+    "unknown": "The attempt ended with its outcome unknown",
+    "lease_expired": "The attempt went silent, and its lease ran out",
+    "adopted": "A retry had no record of its earlier attempts",
+    "asked": "The status query settled nothing",
+    "found_applied": "The status query found the effect",
+    "found_declined": "The status query found a refusal",
+    "found_pending": "The status query found it pending",
+    "found_absent": "The status query proved that nothing was applied",
+    "late_succeeded": "A superseded attempt reported success",
+    "late_declined": "A superseded attempt reported a refusal",
+    "late_not_sent": "A superseded attempt reported that it sent nothing",
+    "late_unknown": "A superseded attempt ended with its outcome unknown",
+    "notified": "A notification named it",
+    "review_opened": "A review opened",
+    "voided": "Closed to senders",
+    "closed_by_undo": "An undo closed it to senders",
+    "undone": "The undo succeeded",
+    "resolved_applied": "A person decided that it was applied",
+    "resolved_not_applied": "A person decided that it was not applied",
+    "resolved_undone": "A person decided that it was undone",
+    "acknowledged": "A person acknowledged the review",
+    "reopened": "A person reopened it",
+}
+_REASONS = {
+    "repeat": "The same id and content came before.",
+    "id_conflict": "Its id came before, with other content.",
+    "version_conflict": "Its version came before, with other content.",
+    "hint": "The source has no versions, so this only calls for a status query.",
+    "no_version": "It has no version, so its place in the order is unknown.",
+    "known_version": "Its version and content came before, under another id.",
+    "older_version": "A later version was already stored.",
+    "gap": "A delta before this one is missing.",
+    "newer_version": "It was the newest version so far.",
+}
+_FINDINGS = {
+    "changed": "gave another state, which was stored.",
+    "confirmed": "confirmed the stored state.",
+    "older": "gave an older version, which changed nothing.",
+    "not_found": "did not find the subject.",
+}
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+class Step(NamedTuple):
+    """A line of a timeline. It stands for `times` entries in a row that said the same."""
+
+    at: datetime
+    until: datetime
+    times: int
+    text: str
+    state: State | None
+    detail: dict[str, Any]
+    evidence: Content | None
+
+
+def steps(timeline: Iterable[Entry]) -> list[Step]:
+    found = []
+    for (event, state, detail, evidence), run in groupby(
+        timeline, lambda entry: (entry.event, entry.state, entry.detail or {}, entry.evidence)
+    ):
+        times = [entry.at for entry in run]
+        known = {name: value for name, value in detail.items() if value is not None}
+        text = _EVENTS.get(event, event)
+        found.append(Step(times[0], times[-1], len(times), text, state, known, evidence))
+    return found
+
+
+def why(line: Delivery | FindingView) -> str:
+    if isinstance(line, Delivery):
+        return _REASONS.get(line.reason, line.reason)
+    text = f"{line.decided_by or 'The status query'} {_FINDINGS.get(line.outcome, line.outcome)}"
+    return f"{text} Reason: {line.reason}" if line.reason else text
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units, as `parse_duration` reads it."""
+    left, parts = max(0, round(seconds)), list[str]()
+    for unit, size in _UNITS.items():
+        whole, left = divmod(left, size)
+        if whole or parts:
+            parts.append(f"{whole}{unit}" if whole else "")
+    return " ".join(parts[:2]).strip() or f"{max(0, round(seconds, 1)):g}s"
+
+
+def age(moment: datetime) -> str:
+    return duration((datetime.now(UTC) - moment).total_seconds())
+
+
+def parse_duration(typed: str) -> timedelta:
+    part = r"(\d{1,6}(?:\.\d+)?) ?([dhms]) ?"
+    text = typed.strip().lower()
+    if not re.fullmatch(f"(?:{part}){{1,4}}", text):
+        raise ValueError(f"{typed!r} is not a duration such as 90s, 15m, 1h30m or 7d.")
+    return timedelta(seconds=sum(float(n) * _UNITS[unit] for n, unit in re.findall(part, text)))
