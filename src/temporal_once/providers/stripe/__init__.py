@@ -1,0 +1,42 @@
+"""Stripe, on its official SDK. Install it with `pip install 'temporal-once[stripe]'`."""
+
+from importlib.util import find_spec
+
+if not find_spec("stripe"):
+    raise ModuleNotFoundError(
+        "Stripe's SDK is missing. Run: pip install 'temporal-once[stripe]'", name="stripe"
+    )
+
+from temporal_once.providers.stripe.activities import StripeActivities
+from temporal_once.providers.stripe.gateway import (
+    ABSENT_AFTER,
+    INTENT_DEDUPES_FOR,
+    KEY_LIFETIME,
+    Answer,
+    StripeGateway,
+)
+from temporal_once.providers.stripe.models import (
+    Authorisation,
+    Capture,
+    PartialRefund,
+    Payment,
+    PaymentKey,
+    Refund,
+)
+from temporal_once.providers.stripe.webhooks import stripe_source
+
+__all__ = [
+    "ABSENT_AFTER",
+    "INTENT_DEDUPES_FOR",
+    "KEY_LIFETIME",
+    "Answer",
+    "Authorisation",
+    "Capture",
+    "PartialRefund",
+    "Payment",
+    "PaymentKey",
+    "Refund",
+    "StripeActivities",
+    "StripeGateway",
+    "stripe_source",
+]

@@ -1,0 +1,87 @@
+"""Ready-made activities: `cancel` undoes `authorise`, and `refund` undoes `capture`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from temporalio import activity
+
+from temporal_once import current_operation, guarded, status_query
+from temporal_once.providers.stripe.gateway import (
+    ABSENT_AFTER,
+    INTENT_DEDUPES_FOR,
+    KEY_LIFETIME,
+    Answer,
+    StripeGateway,
+)
+from temporal_once.providers.stripe.models import (
+    Authorisation,
+    Capture,
+    PartialRefund,
+    Payment,
+    PaymentKey,
+    Refund,
+)
+
+_PAYMENT_KEY = ("tenant", "reference")
+
+
+class StripeActivities:
+    def __init__(self, gateway: StripeGateway) -> None:
+        self._gateway = gateway
+
+    @property
+    def all(self) -> list[Callable[..., Any]]:
+        """For a worker's `activities`."""
+        return [self.authorise, self.cancel, self.capture, self.refund, self.refund_part]
+
+    @guarded(key=_PAYMENT_KEY, provider_dedupes_for=INTENT_DEDUPES_FOR)
+    @activity.defn(name="stripe.authorise")
+    async def authorise(self, request: Authorisation) -> Payment:
+        """Hold the amount on the payment method."""
+        return await self._gateway.authorise(request)
+
+    @status_query(authorise, absent_after=ABSENT_AFTER)
+    async def _find_authorisation(self, request: Authorisation) -> Answer[Payment]:
+        return await self._gateway.find_authorisation()
+
+    @guarded(key=_PAYMENT_KEY, undoes=authorise, provider_dedupes_for=INTENT_DEDUPES_FOR)
+    @activity.defn(name="stripe.cancel")
+    async def cancel(self, request: PaymentKey) -> Payment:
+        """Release the hold. After a capture, run `refund` first."""
+        return await self._gateway.cancel(current_operation().original.result.id)
+
+    @status_query(cancel, absent_after=ABSENT_AFTER)
+    async def _find_cancellation(self, request: PaymentKey) -> Answer[Payment]:
+        return await self._gateway.find_cancellation(current_operation().original.result.id)
+
+    # Keyed by Stripe's id: two keys for one intent would both claim its one capture.
+    @guarded(key="payment_intent", provider_dedupes_for=INTENT_DEDUPES_FOR)
+    @activity.defn(name="stripe.capture")
+    async def capture(self, request: Capture) -> Payment:
+        """Take the money that is held, and release any rest."""
+        return await self._gateway.capture(request)
+
+    @status_query(capture, absent_after=ABSENT_AFTER)
+    async def _find_capture(self, request: Capture) -> Answer[Payment]:
+        return await self._gateway.find_capture(request)
+
+    @guarded(key="payment_intent", undoes=capture, provider_dedupes_for=KEY_LIFETIME)
+    @activity.defn(name="stripe.refund")
+    async def refund(self, request: Capture) -> Refund:
+        """Give back all of the capture that partial refunds have left."""
+        return await self._gateway.refund(request.payment_intent)
+
+    # An empty list is never proof, since Stripe may yet finish a request that it answered with 500.
+    @status_query(refund, absent_after=None)
+    async def _find_refund(self, request: Capture) -> Answer[Refund]:
+        return await self._gateway.find_refund(request.payment_intent)
+
+    @guarded(key=("payment_intent", "reference"), provider_dedupes_for=KEY_LIFETIME)
+    @activity.defn(name="stripe.refund_part")
+    async def refund_part(self, request: PartialRefund) -> Refund:
+        """Give back some of a capture. It is no undo, so a payment can have many."""
+        return await self._gateway.refund(request.payment_intent, request.amount)
+
+    @status_query(refund_part, absent_after=None)
+    async def _find_partial_refund(self, request: PartialRefund) -> Answer[Refund]:
+        return await self._gateway.find_refund(request.payment_intent)

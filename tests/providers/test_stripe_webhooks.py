@@ -1,0 +1,174 @@
+import asyncio
+import json
+import time
+
+import httpx
+import pytest
+import stripe
+import uvicorn
+from temporalio.client import WorkflowFailureError
+from temporalio.worker import Worker
+
+from temporal_once import ConfigurationError, OncePlugin
+from temporal_once.inbox import Inbox, WebhookReceiver
+from temporal_once.providers.stripe import stripe_source
+from tests.providers.checkout import Checkout
+from tests.providers.proxy import lose_reply, rewrite
+from tests.providers.rig import an_authorisation
+from tests.support.waiting import eventually
+
+OLD, NEW = "whsec_old", "whsec_new"
+
+
+@pytest.fixture
+def source(stripe_client):
+    return stripe_source(stripe_client, secrets=[NEW, OLD])
+
+
+@pytest.fixture
+async def inbox(rig, source, client):
+    async with Inbox(rig.url, sources=[source], client=client) as inbox:
+        yield inbox
+
+
+@pytest.fixture
+async def worker(rig, source, client, task_queue, inbox):
+    plugin = OncePlugin(rig.url, sources=[source], sweep_every=None)
+    async with Worker(
+        client,
+        task_queue=task_queue,
+        workflows=[Checkout],
+        activities=rig.stripe.all,
+        plugins=[plugin],
+    ):
+        yield
+
+
+@pytest.fixture
+async def deliver(inbox):
+    transport = httpx.ASGITransport(WebhookReceiver(inbox))
+
+    async def deliver(event, secret=NEW, age=0, body=None, header=None):
+        signed = json.dumps(event)
+        sign = stripe.WebhookSignature.generate_signature_header
+        headers = {"Stripe-Signature": header or sign(signed, secret, int(time.time()) - age)}
+        return (await http.post("/stripe", content=body or signed, headers=headers)).status_code
+
+    async with httpx.AsyncClient(transport=transport, base_url="http://receiver") as http:
+        yield deliver
+
+
+def an_event(id="evt_1", type="payment_intent.succeeded", about="pi_1", **fields):
+    sent = {"object": type.partition(".")[0], "id": about, **fields}
+    return {"object": "event", "id": id, "type": type, "created": 1, "data": {"object": sent}}
+
+
+async def verified_state(inbox, subject):
+    found = await inbox.subject("stripe", subject)
+    return found and not found.awaiting_verification and found.state
+
+
+async def test_only_a_fresh_signature_by_a_current_secret_passes(deliver, inbox):
+    event = an_event()
+    refused = [
+        await deliver(event, "whsec_other"),
+        await deliver(event, age=400),
+        await deliver(event, body=json.dumps(an_event(about="pi_2"))),
+        await deliver(event, body=b"\xff"),
+        await deliver(event, header="t=soon"),
+    ]
+
+    assert refused == [401] * 5
+    assert await inbox.log() == []
+    assert [await deliver(event, NEW), await deliver(event, OLD)] == [200, 200]
+    assert [entry.decision for entry in await inbox.log()] == ["applied", "duplicate"]
+
+
+async def test_only_ids_are_kept_and_only_of_payments_and_refunds(deliver, inbox):
+    thin = {"object": "v2.core.event", "id": "evt_3", "type": "v1.refund.failed"}
+    mark = {"temporal_once_operation": "1f0e", "order": "1"}
+    for event in (
+        an_event(client_secret="pi_1_secret", metadata=mark),
+        an_event("evt_2", "customer.created", "cus_1"),
+        thin | {"related_object": {"id": "re_1", "type": "refund"}},
+        thin | {"id": "evt_4", "type": "v2.core.event_destination.ping"},
+    ):
+        assert await deliver(event) == 200
+
+    assert [(entry.subject, await inbox.data(entry)) for entry in await inbox.log()] == [
+        ("pi_1", {"operation": "1f0e"}),
+        ("re_1", {"operation": None}),
+    ]
+    assert await deliver({"object": "event"}) == 400
+
+
+@pytest.mark.parametrize("secrets", ["", [], None, "whsec_", "sk_test_1", [NEW, " "]])
+async def test_a_missing_or_mistaken_secret_is_refused(stripe_client, secrets):
+    with pytest.raises(ConfigurationError, match="signing secret"):
+        stripe_source(stripe_client, secrets=secrets)
+
+
+async def test_the_state_comes_from_stripe_not_from_the_last_event(rig, deliver, inbox, worker):
+    intent = (await rig.captured()).payment_intent
+
+    await deliver(an_event("evt_2", "payment_intent.succeeded", intent))
+    await deliver(an_event("evt_1", "payment_intent.payment_failed", intent, status="canceled"))
+
+    assert await eventually(lambda: verified_state(inbox, intent)) == "succeeded"
+    assert await inbox.reviews() == []
+
+
+@pytest.mark.parametrize("success_was_announced", [True, False])
+async def test_a_refund_that_fails_later_opens_a_review(
+    rig, proxy, deliver, inbox, worker, success_was_announced
+):
+    refund = await rig.attempt(rig.stripe.refund, await rig.captured())
+    if success_was_announced:
+        await deliver(an_event("evt_1", "refund.created", refund.id))
+        assert await eventually(lambda: verified_state(inbox, refund.id)) == "succeeded"
+    proxy.always("read", rewrite(status="failed"))
+
+    await deliver(an_event("evt_2", "refund.failed", refund.id))
+
+    [review] = await eventually(inbox.reviews, timeout=30)
+    assert (review.kind, review.subject) == ("reversal", refund.id)
+
+
+async def test_a_workflow_hears_of_its_payment_by_localstripes_own_webhook(
+    client, task_queue, proxy, books, inbox, worker
+):
+    config = uvicorn.Config(WebhookReceiver(inbox), "127.0.0.1", 0, lifespan="off", log_config=None)
+    server = uvicorn.Server(config)
+    async with asyncio.TaskGroup() as group:
+        group.create_task(server.serve())
+        await eventually(lambda: server.started)
+        url = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}/stripe"
+        await books.http.post("/_config/webhooks/test", data={"url": url, "secret": NEW})
+        proxy.once("confirm", lose_reply)
+
+        payment = await client.execute_workflow(
+            Checkout.run, args=[an_authorisation(), True], id=task_queue, task_queue=task_queue
+        )
+        log = await eventually(lambda: inbox.log(source="stripe", subject=payment.id))
+        # An event type that nothing sends unsubscribes the receiver, whose port is about to close.
+        silent = {"url": url, "secret": NEW, "events[]": "none"}
+        await books.http.post("/_config/webhooks/test", data=silent)
+        server.should_exit = True
+
+    assert [entry.state for entry in log] == ["payment_intent.succeeded"]
+    assert await books.summary() == (["succeeded"], [])
+
+
+async def test_a_saga_that_fails_refunds_once(rig, client, task_queue, proxy, books, worker):
+    for step in ("create", "confirm", "capture", "refund"):
+        proxy.once(step, lose_reply)
+
+    with pytest.raises(WorkflowFailureError) as failure:
+        await client.execute_workflow(
+            Checkout.run, args=[an_authorisation(), False], id=task_queue, task_queue=task_queue
+        )
+
+    assert failure.value.cause.message == "out of stock"
+    assert not proxy.unspent
+    assert await books.summary() == (["succeeded"], [1999])
+    assert await rig.reviews() == []
