@@ -1,0 +1,1 @@
+"""The order app under every fault at once: python -m tests.chaos"""

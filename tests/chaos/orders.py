@@ -1,0 +1,126 @@
+"""The orders of a run, and what their customers and operators do to them."""
+
+import asyncio
+import contextlib
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+from temporalio.client import (
+    WorkflowExecutionStatus,
+    WorkflowFailureError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
+from temporalio.service import RPCError, RPCStatusCode
+
+from activities.models import Order
+from sandbox.providers import DECLINED_CARD
+from storefront.client import Refused
+from tests.app.rig import Rig, an_order
+from workflows.state import OrderStatus
+
+SKUS = [f"sku-{number}" for number in range(20)]
+TERMS = {"poll_every": 5, "card_deadline": 1}
+MEDDLING = {
+    (): 82,
+    ("reset",): 7,
+    ("cancel",): 4,
+    ("cancel_workflow",): 3,
+    ("cancel", "reset"): 2,
+    ("terminate",): 2,
+}
+DECLINE_RATE = 0.03
+# Generous: an order that meets several outages in a row is slow, and not stuck.
+STUCK_AFTER = 240
+
+
+@dataclass(frozen=True)
+class Story:
+    order: Order
+    meddling: tuple[str, ...] = ()
+    pause: float = 0  # before each piece of meddling
+    reset_to: float = 0  # as a share of the history so far
+
+    @property
+    def endings(self):
+        """The stages at which the order may come to rest."""
+        paid = "failed" if self.order.card == DECLINED_CARD else "delivered"
+        if "terminate" in self.meddling:
+            return {paid, "cancelled", "shipped"}  # settling an order does not track its parcel
+        return {paid, "cancelled"} if set(self.meddling) - {"reset"} else {paid}
+
+
+def stories(count, seed):
+    dice = random.Random(f"orders {seed}")
+    meddling = dice.choices(list(MEDDLING), list(MEDDLING.values()), k=count)
+    meddling[: len(MEDDLING)] = list(MEDDLING)[:count]  # a small run has each kind too
+    for number in range(count):
+        goods = {sku: dice.randint(1, 3) for sku in dice.sample(SKUS, dice.randint(1, 2))}
+        card = DECLINED_CARD if dice.random() < DECLINE_RATE else "tok_visa"
+        order = an_order(f"order-{number + 1}", goods, card=card)
+        yield Story(order, meddling[number], 6 * dice.random() ** 2, dice.random())
+
+
+class Customers:
+    def __init__(self, deployment):
+        self._rig = Rig(deployment)
+        self._shop = deployment.shop
+        self._guarded = deployment.guarded
+        self.meddled = Counter()
+        self.submitted = 0
+        self.statuses = {}
+
+    async def live(self, story):
+        """Place the order, meddle, and wait for its end. One that never ends gets no status."""
+        order = story.order.id
+        self.submitted += 1
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STUCK_AFTER):
+                await through_outages(self._rig.submit, story.order, **TERMS)
+                for act in story.meddling:
+                    await asyncio.sleep(story.pause)
+                    if await through_outages(self._meddle, act, story):
+                        self.meddled[act] += 1
+                self.statuses[order] = await through_outages(self._ending, order)
+
+    async def _meddle(self, act, story):
+        """Whether it took: the order may have ended first."""
+        order = story.order.id
+        handle = self._shop.handle(order)
+        try:
+            if act == "reset":
+                while not (points := await self._rig.reset_points(order)):  # noqa: ASYNC110
+                    await asyncio.sleep(0.5)
+                await self._rig.reset(order, int(story.reset_to * len(points)))
+            elif act == "cancel":
+                await self._shop.cancel(order)
+            elif act == "cancel_workflow":
+                await handle.cancel()
+            else:
+                await handle.terminate()
+        except Refused:
+            return False
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            return False
+        return True
+
+    async def _ending(self, order):
+        handle = self._shop.handle(order)
+        while True:
+            with contextlib.suppress(WorkflowFailureError):
+                return await handle.result()
+            if not self._guarded:
+                return OrderStatus(terminated=True)  # nothing will come to settle it
+            if (await handle.describe()).status is WorkflowExecutionStatus.CANCELED:
+                return await self._shop.status(order)
+            await asyncio.sleep(2)
+
+
+async def through_outages(call, *arguments, **options):
+    while True:
+        try:
+            return await call(*arguments, **options)
+        except (RPCError, WorkflowUpdateRPCTimeoutOrCancelledError):
+            await asyncio.sleep(1)
