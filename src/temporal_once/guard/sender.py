@@ -62,7 +62,7 @@ class Sender:
         self._call = call
         self._policy = request.operation.policy
         self._stop_by = stop_by
-        self._running = self._renewing = self._interrupted = False
+        self._running = self._renewing = self._interrupted = self._overran = False
         operation = request.operation
         self.body = Body(operation.declaration, operation.in_thread, 0.0, call.is_cancelled)
 
@@ -139,6 +139,7 @@ class Sender:
 
     def _stop(self) -> None:
         self._running = False
+        self._overran = self.loop.time() > min(self._expires, self._stop_by)
         self._runtime.release(self)
 
     async def _report(self, result: Any, error: BaseException | None) -> Sent:
@@ -178,6 +179,8 @@ class Sender:
             ending = await runtime.payloads.refusal(record, error)
         else:
             ending = Ending(Ended.UNKNOWN, detail={"error": error_type(error)})
+        if self._overran:  # the rules need the time now, which only a fresh reading has
+            ending, record = replace(ending, overran=True), await reread(runtime.store, record)
         while True:
             if error is None and record.state in APPLIED:
                 same = await runtime.payloads.holds_result(operation, record, result)

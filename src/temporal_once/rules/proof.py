@@ -17,10 +17,8 @@ from temporal_once.rules.record import (
     State,
     move,
 )
-from temporal_once.rules.sending import Ending, conclude
+from temporal_once.rules.sending import Ending, conclude, window_left
 
-# The share of a provider's dedupe window that is left unused, for requests still in transit.
-_WINDOW_MARGIN = 0.1
 SHORTEST_PAUSE = 1.0
 LONGEST_PAUSE = 3600.0
 
@@ -127,11 +125,8 @@ def resend_for(record: Record, policy: Policy, answer: Answer | None) -> float:
         return 0
     if answer is not None and answer.said not in _ABSENCE:
         return 0
-    if policy.dedupes_for is not None and record.claimed_at is not None:
-        margin = max(policy.absent_after or 0, policy.dedupes_for * _WINDOW_MARGIN)
-        left = record.claimed_at + policy.dedupes_for - margin - record.read_at
-        if left > 0:
-            return left
+    if left := window_left(record, policy):
+        return left
     return math.inf if policy.resend_blind and policy.absent_after is None else 0
 
 

@@ -20,6 +20,8 @@ from temporal_once.rules.record import (
 )
 
 MAX_CHECKPOINTS = 100
+# The share of a provider's dedupe window that is left unused, for requests still in transit.
+_WINDOW_MARGIN = 0.1
 
 
 class Ended(StrEnum):
@@ -37,6 +39,15 @@ class Ending(Struct, frozen=True, gc=False):
     detail: dict[str, Any] | None = None
     undeliverable: str | None = None  # why a result cannot reach the caller
     same_as_stored: bool = False  # the record already holds a result of the same meaning
+    overran: bool = False  # the body outlived its lease, or the time that a resend was given
+
+
+def window_left(record: Record, policy: Policy) -> float:
+    """For how long after the reading a request can leave, and still be deduped on arrival."""
+    if policy.dedupes_for is None or record.claimed_at is None:
+        return 0
+    margin = max(policy.absent_after or 0, policy.dedupes_for * _WINDOW_MARGIN)
+    return max(record.claimed_at + policy.dedupes_for - margin - record.read_at, 0)
 
 
 def claim(
@@ -162,9 +173,14 @@ def finish(record: Record, policy: Policy, claimed: Record, ending: Ending) -> C
         return _finish_late(record, policy, claimed, ending)
     if record.state is not State.RUNNING:
         return None
+    opens: tuple[Concern, ...] = ()
+    resent_late = ending.overran and claimed.doubt and policy.dedupes_for is not None
+    if resent_late and how in (Ended.SUCCEEDED, Ended.UNKNOWN) and not window_left(record, policy):
+        summary = "A resend ran on until the provider may no longer have deduped it."
+        opens = (Concern(ReviewKind.SECOND_EFFECT, summary),)
     # A refusal or an unsent request speaks for this attempt only, never for an earlier one.
     if how is Ended.SUCCEEDED or (how is Ended.DECLINED and not record.doubt):
-        return conclude(record, policy, how.value, ending, owner)
+        return conclude(record, policy, how.value, ending, owner, opens)
     if how is Ended.NOT_SENT and not (record.doubt or record.witnessed):
         return move(record, policy, how.value, State.OPEN, detail=ending.detail, stops_in=0)
     # Sending again would only repeat the refusal, and restart the wait for proof each time.
@@ -178,6 +194,7 @@ def finish(record: Record, policy: Policy, claimed: Record, ending: Ending) -> C
         detail=ending.detail,
         stops_in=0,
         evidence=ending.payload,
+        opens=opens,
     )
 
 
@@ -214,14 +231,15 @@ def _late_concerns(
     record: Record, policy: Policy, claimed: Record, ending: Ending
 ) -> tuple[Concern, ...]:
     succeeded = ending.how is Ended.SUCCEEDED
+    if not (succeeded or ending.overran):
+        return ()  # only the report is late: every proof since has allowed for this request
     did = "had its effect" if succeeded else "may have had its effect"
     if record.generation != claimed.generation or record.state in REFUSED:
         summary = f"An attempt {did} after the operation was closed as not applied."
         return (Concern(ReviewKind.LATE_EFFECT, summary),)
-    deduped = policy.dedupes_for is not None and (
-        record.updated_at < (record.claimed_at or 0) + policy.dedupes_for
-    )
-    sent_again = record.sends > claimed.sends and record.state is not State.OPEN and not deduped
+    # A sender that overran cannot rely on the proof that cleared earlier ones: they may have too.
+    others = record.sends > (1 if ending.overran else claimed.sends)
+    sent_again = others and record.state is not State.OPEN and not window_left(record, policy)
     other_result = (
         succeeded and record.state in APPLIED and record.sends > 1 and not ending.same_as_stored
     )

@@ -15,7 +15,8 @@ from temporalio.exceptions import ActivityError, ApplicationError, CancelledErro
 
 from temporal_once import errors
 from temporal_once.guard.declaration import activity_name
-from temporal_once.workflow.protocol import WAKE_SIGNAL, Verdict, status_activity
+from temporal_once.rules.messages import WAKE_SIGNAL
+from temporal_once.workflow.protocol import Verdict, status_activity
 
 Self = TypeVar("Self")
 Arg = TypeVar("Arg")
@@ -201,7 +202,10 @@ class _Execution:
             )
         except ActivityError as error:
             if error.cause and failed_with(error, errors.Voided):
-                error.cause.__cause__ = failure.cause  # why the last send did not get through
+                # Say why the last send did not get through. Temporal re-raises the stored failure.
+                error.cause.__cause__ = failure.cause
+                if error.failure and failure.failure:
+                    error.failure.cause.cause.CopyFrom(failure.failure.cause)
             raise
         return answer
 

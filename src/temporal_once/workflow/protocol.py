@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-WAKE_SIGNAL = "temporal_once.wake"
 _MARK = "temporal-once-verdict"
 
 
