@@ -203,9 +203,8 @@ async def serve(
     temporal = ClientConfig.load_client_connect_config()
     client = None
     if temporal.get("target_host"):
-        temporal["data_converter"] = data_converter
-        temporal["lazy"] = True  # webhooks are stored while Temporal is down
-        client = await Client.connect(**temporal)
+        # Lazy, so that webhooks are stored while Temporal is down.
+        client = await Client.connect(**temporal, data_converter=data_converter, lazy=True)
     box = Inbox(
         db,
         sources=sources,

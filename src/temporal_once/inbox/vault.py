@@ -34,14 +34,18 @@ class Vault:
         if data is None:
             return b""
         context = self.namespace, workflow_id or NO_WORKFLOW
-        sealed = await self._sealer(*context).seal([data])
-        return msgspec.msgpack.encode((*context, sealed.blob or sealed.inline))
+        sealer = self._sealer(*context)
+        sealed = await sealer.seal([data])
+        is_encoded = sealer.codec is not None
+        return msgspec.msgpack.encode((*context, is_encoded, sealed.blob or sealed.inline))
 
     async def unseal(self, sealed: bytes) -> Any:
         if not sealed:
             return None
-        namespace, workflow_id, payloads = msgspec.msgpack.decode(sealed)
+        namespace, workflow_id, is_encoded, payloads = msgspec.msgpack.decode(sealed)
         sealer = self._sealer(namespace, workflow_id)
+        if not is_encoded:  # stored before there was a codec
+            sealer = Sealer(sealer.converter, None)
         try:
             return sealer.decode((await sealer.unseal(payloads))[0])
         except Exception as error:

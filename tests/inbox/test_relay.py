@@ -1,0 +1,46 @@
+"""The relay outlives outages of the database and of Temporal."""
+
+import asyncio
+import shutil
+
+import pytest
+from temporalio.client import Client
+from temporalio.testing import WorkflowEnvironment
+
+from temporal_once.inbox import Inbox, Source
+from temporal_once.store.database import Database
+from temporal_once.temporal.relay import relay
+from tests.inbox.support import event
+from tests.support.postgres import Cluster, find_binaries
+from tests.support.waiting import eventually, free_port
+
+
+@pytest.mark.skipif(not find_binaries(), reason="PostgreSQL's server binaries are not installed")
+async def test_a_message_arrives_after_both_were_down(stack, caplog):
+    cluster, port = stack.enter_context(Cluster()), free_port()
+    async with Inbox(cluster.url(), sources=[Source("tool", workflow=str)]) as inbox:
+        await inbox.receive(event("a", 1, subject="order"))
+    await asyncio.to_thread(cluster.crash)
+    database = Database(cluster.url())
+    stack.push_async_callback(database.close)
+    client = await Client.connect(f"127.0.0.1:{port}", lazy=True)
+    relaying = asyncio.create_task(relay(database, client))
+    stack.push_async_callback(asyncio.wait, [relaying])
+    stack.callback(relaying.cancel)
+
+    await eventually(lambda: "cannot be used" in caplog.text)
+    await asyncio.to_thread(cluster.start)
+    await eventually(lambda: "will be sent again" in caplog.text)
+    await asyncio.to_thread(cluster.stop)  # holds the message until its workflow exists
+    server = await WorkflowEnvironment.start_local(
+        port=port, dev_server_existing_path=shutil.which("temporal")
+    )
+    stack.push_async_callback(server.shutdown)
+    handle = await server.client.start_workflow("any", id="order", task_queue="unserved")
+    await asyncio.to_thread(cluster.start)
+
+    async def signals():
+        events = (await handle.fetch_history()).events
+        return {e.workflow_execution_signaled_event_attributes.signal_name for e in events} - {""}
+
+    assert await eventually(signals) == {"temporal_once.subject"}
