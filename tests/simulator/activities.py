@@ -21,20 +21,20 @@ from temporal_once import (
 )
 from temporal_once.guard.operation import operations_of
 from tests.simulator.history import CHARGE, REFUND
-from tests.simulator.plan import LEASE, REVIEW_AFTER
+from tests.simulator.plan import LEASE
 
 ORDER = "order-1"
 current_attempt = ContextVar("current_attempt")
 
 
 @cache
-def operations_for(provider, threads):
-    charge = _declare(CHARGE, provider, threads, undoes=None)
-    refund = _declare(REFUND, provider, threads, undoes=charge)
+def operations_for(provider, threads, review_after):
+    charge = _declare(CHARGE, provider, threads, review_after, undoes=None)
+    refund = _declare(REFUND, provider, threads, review_after, undoes=charge)
     return {o.name: o for o in operations_of([charge, refund], timedelta(seconds=LEASE))}
 
 
-def _declare(name, provider, threads, undoes):
+def _declare(name, provider, threads, review_after, undoes):
     async def in_task(order: str) -> str:
         return await _perform(name, provider)
 
@@ -49,7 +49,7 @@ def _declare(name, provider, threads, undoes):
         key="order",
         undoes=undoes,
         provider_dedupes_for=_duration(provider.dedupes_for),
-        review_after=_duration(REVIEW_AFTER),
+        review_after=_duration(review_after),
     )(activity.defn(name=name)(in_thread if threads else in_task))
     if provider.looks_up:
         status_query(declared, absent_after=_duration(provider.absent_after))(query)

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from tests.simulator.history import CHARGE, REFUND
+from tests.simulator.plan import STALL
 
 NOT_APPLIED = ("declined", "voided")
 APPLIED = ("succeeded", "undoing", "undone")
@@ -14,6 +15,8 @@ ALARMS = ("second_effect", "late_effect")
 class Broken(StrEnum):
     DOUBLED = "an effect happened twice"
     DENIED = "an effect was reported as not applied"
+    CLEARED = "an operation was opened to senders over an effect"
+    UNLEASED = "a request left with no stored lease to cover it"
     INVENTED = "a success has no effect behind it"
     STALE_SUCCESS = "a success was replayed after its undo"
     UNSETTLED = "something waits for ever, unseen or without need"
@@ -29,6 +32,7 @@ class Violation(NamedTuple):
 
 def violations(history):
     found = [
+        *(miss for miss in _near_misses(history) if miss.operation not in history.overran),
         *_invented(history),
         *_stale_successes(history),
         *unsettled(history),
@@ -56,6 +60,19 @@ def harms(history):
                 if not any(at <= reopened <= effect.sent_at for reopened in reopenings):
                     yield Violation(Broken.DENIED, operation, f"{effect.id}: {denial} at {at:.3f}")
                     break
+
+
+def _near_misses(history):
+    """Only luck keeps these from being a second effect."""
+    for commit in history.commits:
+        if commit.state == "open":
+            for effect in history.effects(commit.operation):
+                if effect.sent_at < commit.at:
+                    yield Violation(Broken.CLEARED, commit.operation, f"at {commit.at:.3f}")
+    for left_at, operation in history.departures:
+        leases = (c for c in history.commits if c.operation == operation and c.lease)
+        if not any(c.at <= left_at <= c.at + c.lease + STALL for c in leases):
+            yield Violation(Broken.UNLEASED, operation, f"at {left_at:.3f}")
 
 
 def alarmed(history, operation):

@@ -39,6 +39,7 @@ class Commit:
     event: str | None
     state: str
     reviews: tuple[str, ...]  # the kinds that it opened
+    lease: float | None  # how long from now it lets a sender run, if it says
 
 
 @dataclass
@@ -46,6 +47,7 @@ class History:
     seed: int
     plan: Plan
     ledger: list[Entry] = field(default_factory=list)
+    departures: list[tuple[float, str]] = field(default_factory=list)  # of requests, lost or not
     reports: list[Report] = field(default_factory=list)
     commits: list[Commit] = field(default_factory=list)
     overran: set[str] = field(default_factory=set)  # operations with a body frozen past the limit

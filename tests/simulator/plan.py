@@ -10,7 +10,6 @@ ABSENT_AFTER = TRANSIT + LAG + STALL
 WINDOW = 10 * (TRANSIT + STALL)  # the guard leaves a tenth of a dedupe window unused
 
 LEASE = 3.0
-REVIEW_AFTER = 40.0
 SWEEP_EVERY = 10.0
 TIME_TO_SETTLE = 400.0  # once the faults have stopped
 
@@ -34,19 +33,22 @@ PROVIDERS = (
 )
 
 # The highest chance of each fault, each time that it could strike.
-FAULTS = {
-    "connection refused": 0.5,
-    "request lost": 0.8,
+REQUEST_FAULTS = {
+    "connection refused": 0.4,
+    "request lost": 0.5,
     "request delayed": 0.9,
+    "request straggles": 0.8,  # unanswered, slow to land and slow to show, all at once
     "reply lost": 0.9,
     "reply delayed": 0.6,
-    "decline": 0.6,
+    "decline": 0.5,
     "pending": 0.6,
     "look-up lags": 0.9,
     "look-up fails": 0.7,
     "look-up delayed": 0.6,
     "look-up ambiguous": 0.1,
-    "slow body": 0.7,
+    "slow body": 0.5,
+}
+SYSTEM_FAULTS = {
     "thread queued": 0.5,
     "store refuses": 0.2,
     "store delayed": 0.2,
@@ -65,9 +67,11 @@ FAULTS = {
 class Plan:
     provider: ProviderKind
     threads: bool
+    review_after: float
     workers: int
     storm: float  # how long the faults last
     rates: dict[str, float]
+    stretch: float  # the higher, the more delays are as long as they may be
     charges: int  # workflows that ask for the one charge, as duplicates and resets do
     refunds: int
     operator_until: float
@@ -75,11 +79,12 @@ class Plan:
 
     @classmethod
     def draw(cls, chance, past_limit):
-        # Most faults are off in any one schedule: with all on, few would get far.
-        share = chance.choice((0.2, 0.4, 0.7))
+        # Many faults are off in any one schedule: with all on, few would get far.
+        shares = (REQUEST_FAULTS, 0.6), (SYSTEM_FAULTS, chance.choice((0.1, 0.3, 0.6)))
         rates = {
-            fault: highest * chance.uniform(0.3, 1)
-            for fault, highest in FAULTS.items()
+            fault: highest * chance.uniform(0.5, 1)
+            for faults, share in shares
+            for fault, highest in faults.items()
             if chance.random() < share
         }
         if past_limit:
@@ -88,9 +93,11 @@ class Plan:
         return cls(
             provider=chance.choice(PROVIDERS),
             threads=chance.random() < 0.25,
+            review_after=chance.choice((2, 40)),
             workers=chance.randint(2, 3),
             storm=storm,
             rates=rates,
+            stretch=chance.choice((1, 2, 6)),
             charges=chance.randint(1, 3),
             refunds=chance.choice((0, 0, 1, 2)),
             operator_until=chance.choice((0, storm, storm + TIME_TO_SETTLE)),

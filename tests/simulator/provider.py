@@ -15,24 +15,28 @@ class Provider:
     def send(self, operation, reference, target, reply):
         """A request has left its worker. Nothing can call it back."""
         world = self._world
+        world.history.departures.append((world.now, operation))
         world.log("request:", operation, reference[:8], "leaves")
         if world.strikes("request lost"):
             world.after(world.up_to(TRANSIT), answer, reply, TimeoutError())
             return
-        transit = world.up_to(TRANSIT) if world.strikes("request delayed") else world.moment()
-        if world.strikes("reply lost"):
-            world.after(world.chance.uniform(0, TRANSIT), answer, reply, TimeoutError())
+        straggles = world.strikes("request straggles")
+        delayed = straggles or world.strikes("request delayed")
+        transit = world.up_to(TRANSIT) if delayed else world.moment()
+        lag = world.up_to(LAG) if straggles or world.strikes("look-up lags") else 0
+        if straggles or world.strikes("reply lost"):
+            given_up = world.chance.choice((world.moment(), world.up_to(TRANSIT)))
+            world.after(given_up, answer, reply, TimeoutError())
             reply = None
         self.unfinished += 1
-        world.after(transit, self._land, operation, reference, target, world.now, reply)
+        world.after(transit, self._land, operation, reference, target, world.now, lag, reply)
 
-    def _land(self, operation, reference, target, sent_at, reply):
+    def _land(self, operation, reference, target, sent_at, lag, reply):
         world = self._world
         self.unfinished -= 1
         remembered = (e for e in self._ledger if world.now < e.landed_at + self._window)
         entry = next((e for e in remembered if e.reference == reference), None)
         if entry is None:
-            lag = world.up_to(LAG) if world.strikes("look-up lags") else 0
             id = f"{operation}-{len(self._ledger) + 1}"
             entry = Entry(
                 id, operation, reference, target, "pending", sent_at, world.now, world.now + lag

@@ -19,8 +19,11 @@ class Database(MemoryStore):
             return False
         world, record = self._world, change.record
         reviews = tuple(concern.kind.value for concern in change.opens)
-        commit = Commit(world.now, record.name, change.event, record.state.value, reviews)
-        world.history.commits.append(commit)
+        world.history.commits.append(
+            Commit(
+                world.now, record.name, change.event, record.state.value, reviews, change.stops_in
+            )
+        )
         world.log("store:", record.name, change.event or "renewed", "->", record.state, *reviews)
         if change.wakes:
             world.temporal.wake(record.id)

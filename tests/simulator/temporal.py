@@ -10,8 +10,9 @@ from temporalio import exceptions
 from temporalio.common import RetryPolicy
 from temporalio.converter import DataConverter
 
+from temporal_once.rules.messages import WAKE_SIGNAL
 from temporal_once.workflow import execute
-from temporal_once.workflow.protocol import WAKE_SIGNAL, status_activity
+from temporal_once.workflow.protocol import status_activity
 from tests.simulator.activities import ORDER
 from tests.simulator.loop import answer
 from tests.simulator.plan import ABSENT_AFTER

@@ -50,7 +50,7 @@ class World:
         self.history = History(seed, plan)
         self.scheduler = Scheduler()
         self.outside = Process(self.scheduler)  # all that is not a worker, and never fails
-        self.operations = operations_for(plan.provider, plan.threads)
+        self.operations = operations_for(plan.provider, plan.threads, plan.review_after)
         self.database = Database(self)
         self.provider = Provider(self)
         self.temporal = Temporal(self)
@@ -81,7 +81,7 @@ class World:
 
     def up_to(self, longest):
         """Often all but the whole of it: faults in the rules show at the edges."""
-        return longest * min(1.3 * self.chance.random(), 0.999)
+        return longest * min(self.plan.stretch * self.chance.random(), 0.999)
 
     def replace(self, worker):
         self._workers.remove(worker)

@@ -1,0 +1,208 @@
+"""Ways to break the real rules. A simulator that misses one of these proves little."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+from msgspec.structs import replace
+
+from temporal_once import NothingToUndo, StoreUnavailable
+from temporal_once.guard.body import Body
+from temporal_once.guard.current import NO_CHECKPOINTS
+from temporal_once.guard.guard import Guard
+from temporal_once.guard.sender import Sender
+from temporal_once.rules import closing, decisions, proof, sending
+from temporal_once.rules.proof import Answer, Said
+from temporal_once.rules.record import APPLIED, State
+from temporal_once.rules.sending import Ended
+from tests.simulator.checks import Broken
+
+HARM = (Broken.DOUBLED, Broken.DENIED, Broken.CLEARED)
+MUTATIONS = {}
+
+
+class Mutation(NamedTuple):
+    owner: object
+    attribute: str
+    broken: Callable  # takes the real function, then its arguments
+    caught_as: tuple[Broken, ...]
+    past_limit: bool
+
+    def applied(self):
+        real = getattr(self.owner, self.attribute)
+        return mock.patch.object(
+            self.owner, self.attribute, lambda *args, **named: self.broken(real, *args, **named)
+        )
+
+
+def breaks(owner, attribute, caught_as=HARM, past_limit=False):
+    def register(broken):
+        MUTATIONS[broken.__name__] = Mutation(owner, attribute, broken, caught_as, past_limit)
+        return broken
+
+    return register
+
+
+# Record first.
+
+
+@breaks(Sender, "send")
+async def body_runs_when_the_store_is_down(real, sender, record):
+    try:
+        return await real(sender, record)
+    except StoreUnavailable:
+        if sender.body.started or not hasattr(sender, "_claimed"):
+            raise
+        return await sender._run(NO_CHECKPOINTS)
+
+
+@breaks(sending, "holds")
+def lost_claim_counts_as_won(real, record, token):
+    return record.state is State.RUNNING
+
+
+@breaks(sending, "checkpoint")
+def checkpoint_is_overwritten(real, record, *rest):
+    return real(replace(record, checkpoints=None), *rest)
+
+
+# Unknown is the default.
+
+
+@breaks(sending, "finish")
+def error_counts_as_not_sent(real, record, policy, claimed, ending):
+    how = Ended.NOT_SENT if ending.how is Ended.UNKNOWN else ending.how
+    return real(record, policy, claimed, replace(ending, how=how))
+
+
+@breaks(sending, "finish")
+def harmless_attempt_clears_an_earlier_doubt(real, record, *rest):
+    return real(replace(record, doubt=False), *rest)
+
+
+@breaks(proof, "expire")
+def expired_lease_counts_as_not_applied(real, record, policy):
+    return real(record, policy) and proof.release(record, policy, "lease_expired")
+
+
+# Leases.
+
+
+@breaks(Body, "start", caught_as=(Broken.UNLEASED,))
+def body_starts_after_its_lease(real, body):
+    body.start_by = math.inf
+    real(body)
+
+
+@breaks(Sender, "_interrupt", caught_as=(Broken.UNLEASED,))
+def body_runs_on_without_a_lease(real, sender):
+    pass
+
+
+@breaks(Sender, "_run", caught_as=(Broken.UNLEASED,))
+def lease_is_timed_from_the_acknowledgement(real, sender, *rest):
+    sender._extend(sender.loop.time())
+    return real(sender, *rest)
+
+
+@breaks(sending, "renew", caught_as=(Broken.UNLEASED,))
+def renewal_is_not_stored(real, *args):
+    change = real(*args)
+    return change and replace(change, stops_in=None)
+
+
+# Ask first.
+
+
+@breaks(proof, "resend_for")
+def retry_sends_whatever_the_answer(real, record, policy, answer):
+    return math.inf if record.state is State.IN_DOUBT and not record.undo else 0
+
+
+@breaks(proof, "weigh")
+def failed_query_counts_as_not_found(real, record, policy, asked, answer):
+    return real(record, policy, asked, _not_found_for(Said.ERROR, answer))
+
+
+@breaks(proof, "weigh")
+def pending_counts_as_not_found(real, record, policy, asked, answer):
+    return real(record, policy, asked, _not_found_for(Said.PENDING, answer))
+
+
+def _not_found_for(said, answer):
+    return Answer(Said.NOT_FOUND) if answer.said is said else answer
+
+
+# Proof.
+
+
+@breaks(proof, "proof_in")
+def early_not_found_is_believed(real, record, policy):
+    return real(record, policy) - (policy.absent_after or 0) / 2
+
+
+@breaks(proof, "weigh")
+def answer_outlives_a_change_of_the_record(real, record, policy, asked, answer):
+    return real(record, policy, replace(asked, revision=record.revision), answer)
+
+
+@breaks(proof, "resend_for")
+def resend_ignores_the_dedupe_window(real, record, policy, answer):
+    return real(replace(record, claimed_at=record.read_at), policy, answer)
+
+
+# Nothing waits unseen.
+
+
+@breaks(proof, "ask_a_person", caught_as=(Broken.UNSETTLED,))
+def no_review_opens(real, *args):
+    return None
+
+
+@breaks(decisions, "not_applied")
+def person_may_say_not_applied_too_soon(real, record, policy, kind):
+    return real(record, replace(policy, absent_after=None), kind)
+
+
+@breaks(decisions, "signed", caught_as=(Broken.UNSETTLED,))
+def decision_wakes_no_workflow(real, change, signature):
+    return replace(real(change, signature), wakes=False)
+
+
+# Late evidence.
+
+
+@breaks(sending, "finish", caught_as=(Broken.UNREPORTED,), past_limit=True)
+def late_report_is_dropped(real, record, policy, claimed, ending):
+    return real(record, policy, claimed, ending) if record.owner == claimed.owner else None
+
+
+@breaks(sending, "finish", caught_as=(Broken.UNREPORTED,), past_limit=True)
+def late_effect_opens_no_review(real, *args):
+    change = real(*args)
+    return change and replace(change, opens=())
+
+
+# Undos.
+
+
+@breaks(closing, "close_for_undo")
+def undo_does_not_wait_for_a_send_in_transit(real, record, *rest):
+    if record.state is State.IN_DOUBT:
+        record = replace(record, state=State.OPEN)
+    return real(record, *rest)
+
+
+@breaks(closing, "close_for_undo")
+def undo_does_not_close_a_charge_with_no_record(real, record, *rest):
+    if not record.revision:
+        raise NothingToUndo("There is no such charge.")
+    return real(record, *rest)
+
+
+@breaks(Guard, "_replay", caught_as=(Broken.STALE_SUCCESS,))
+def success_replays_after_its_undo(real, guard, operation, record):
+    if record.state in APPLIED:
+        record = replace(record, state=State.SUCCEEDED)
+    return real(guard, operation, record)
