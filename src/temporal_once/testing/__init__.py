@@ -1,5 +1,7 @@
 """Tools for testing your own guarded activities."""
 
 from temporal_once.testing.environment import OnceEnvironment
+from temporal_once.testing.faults import assert_once, assert_once_sync
+from temporal_once.testing.report import FaultReport, Trial
 
-__all__ = ["OnceEnvironment"]
+__all__ = ["FaultReport", "OnceEnvironment", "Trial", "assert_once", "assert_once_sync"]

@@ -1,0 +1,179 @@
+"""The faults that the kit tries, and what each must end in."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from temporal_once.errors import ConfigurationError, RequestMismatch
+from temporal_once.guard.operation import Operation
+from temporal_once.guard.reconcile import Standing
+from temporal_once.testing.delivery import Delivery, Worker, resolved
+from temporal_once.testing.killing import Killed
+from temporal_once.testing.report import Trial
+
+_AT_ONCE = 5
+# Long enough for a key that reads the clock in whole seconds to change.
+_LATER = 1.1
+
+
+@dataclass
+class _Case:
+    """One trial's operation, and what became of it."""
+
+    id: str
+    delivery: Delivery
+    unsettled: Standing | None = None
+    error: Exception | None = None
+    effect_overlooked: bool = False
+
+
+@dataclass
+class Trials:
+    worker: Worker
+    operation: Operation
+    request: Callable[[str], Any]
+    original_request: Callable[[str], Any] | None
+    count_effects: Callable[[str], int | Awaitable[int]]
+    lag: float
+
+    def __post_init__(self) -> None:
+        self.first_error: BaseException | None = None
+
+    async def run(self) -> list[Trial]:
+        clock, store = asyncio.get_running_loop().time, self.worker.store
+        first = await self._new_case()
+        trials = [await self._try("none", first, self._send)]
+        if trials[0].problem:
+            return trials  # faults would only bury the cause
+        points, later = store.passed, clock() + _LATER
+        trials.append(await self._try("sent three times", await self._new_case(), self._repeat))
+        trials.append(await self._try("sent five at once", await self._new_case(), self._race))
+        for number, point in enumerate(points):
+            kill = partial(self._kill, number=number)
+            trials.append(await self._try(f"killed {point}", await self._new_case(), kill))
+        await asyncio.sleep(later - clock())
+        store.restart()
+        return [*trials, await self._try("sent again later", first, self._send)]
+
+    async def _send(self, case: _Case) -> None:
+        case.unsettled = await case.delivery.complete() or case.unsettled
+
+    async def _repeat(self, case: _Case) -> None:
+        for _ in range(3):
+            await self._send(case)
+
+    async def _race(self, case: _Case) -> None:
+        sends = (self._send(case) for _ in range(_AT_ONCE))
+        for error in await asyncio.gather(*sends, return_exceptions=True):
+            if error:
+                raise error
+
+    async def _kill(self, case: _Case, number: int) -> None:
+        store, delivery = self.worker.store, case.delivery
+        store.restart(kill_at=number)
+        with suppress(Killed):
+            await self._send(case)
+        if not store.killed:
+            raise ConfigurationError("It took fewer steps than before, so the kill never came.")
+        store.restart()
+        store.skip_the_wait()
+        stood, runs = await self._effects(case), delivery.runs
+        case.unsettled = await delivery.recover()
+        found = delivery.runs == runs and case.unsettled is None
+        case.effect_overlooked = bool(stood) and self.operation.policy.has_query and not found
+
+    async def _new_case(self) -> _Case:
+        id, original = secrets.token_hex(6), self.operation.original
+        self.worker.store.restart()
+        if original and self.original_request:
+            delivery = Delivery(self.worker, original, partial(self.original_request, id))
+            if await delivery.complete():
+                raise AssertionError(
+                    f"{original.name} did not succeed, so there is nothing to undo."
+                ) from delivery.last_error
+            self.worker.store.restart()
+        return _Case(id, Delivery(self.worker, self.operation, partial(self.request, id)))
+
+    async def _effects(self, case: _Case) -> int:
+        await asyncio.sleep(self.lag)
+        count = await resolved(self.count_effects(case.id))
+        if type(count) is not int:
+            raise ConfigurationError(
+                f"`count_effects` must return an int, not a {type(count).__name__}."
+            )
+        return count
+
+    async def _try(
+        self, fault: str, case: _Case, steps: Callable[[_Case], Awaitable[None]]
+    ) -> Trial:
+        try:
+            await steps(case)
+        except Exception as error:
+            case.error = error
+        effects = await self._effects(case)
+        problem = self._problem(case, effects)
+        if problem:
+            self.first_error = self.first_error or case.error or case.delivery.last_error
+        return Trial(fault, case.delivery.runs, effects, _outcome(case), problem)
+
+    def _problem(self, case: _Case, effects: int) -> str | None:
+        keys, unsettled = list(case.delivery.keys.values()), case.unsettled
+        if len(keys) > 1:
+            return (
+                "The key differs between attempts, so each is a new operation. Build it from "
+                "business fields alone: no clock, random value, run id or attempt number."
+            )
+        if isinstance(case.error, RequestMismatch):
+            return (
+                "Two requests with one key differ: the first error above names the fields. "
+                "`ignore` a timestamp or a trace id; add to the key what tells operations apart."
+            )
+        if error := case.error or (unsettled and case.delivery.last_error):
+            return f"The call ended in {type(error).__name__}: {error}"
+        if unsettled and not unsettled.record.review:
+            return (
+                f"The status query still answered {unsettled.said!s} when `timeout` ran out. "
+                "The log names the error, if it raised one."
+            )
+        if case.effect_overlooked:
+            return (
+                "The status query did not find an effect that had happened. Have it look up the "
+                "reference that the activity sends; if the look-up lags, pass `lag=`."
+            )
+        if effects > 1:
+            return self._why_doubled(case)
+        if effects == 0 and not unsettled:
+            return (
+                "The call succeeded with no effect. Either the status query or the key matches "
+                "another operation, or `count_effects` does not see this one."
+            )
+        return None
+
+    def _why_doubled(self, case: _Case) -> str:
+        policy = self.operation.policy
+        if case.delivery.runs == 1:
+            return (
+                "One run of the body had several effects. Either it repeats its call, or "
+                "`count_effects` also counts other steps or other operations."
+            )
+        if policy.resend_blind:
+            return "The effect happened again, which `resend_blind` allows."
+        if policy.dedupes_for:
+            return (
+                "The provider did not dedupe a resend. Send `current_operation().id` as its "
+                "idempotency key, or remove `provider_dedupes_for`."
+            )
+        return "The effect happened again, from a run that had already had it."
+
+
+def _outcome(case: _Case) -> str:
+    if case.error:
+        return type(case.error).__name__
+    if case.unsettled:
+        review = case.unsettled.record.review
+        return f"review ({review})" if review else case.unsettled.record.state.value
+    return "succeeded"
