@@ -21,17 +21,14 @@ from tests.testing.bank import ABSENT_AFTER, Bank, Charge, Till, charge_at
 DAY = timedelta(days=1)
 AFTER_THE_EFFECT = {"killed after the effect", "killed before storing the result"}
 BEFORE_THE_EFFECT = {"killed after storing the claim", "killed before the effect"}
+REAL_PAUSE = trials._LATER
+
+pytestmark = pytest.mark.usefixtures("no_pause_before_the_last_trial")
 
 
 @pytest.fixture
 def bank():
     return Bank()
-
-
-@pytest.fixture(autouse=True)
-def no_pause_before_the_last_trial(request, monkeypatch):
-    if "whole_seconds" not in request.node.name:
-        monkeypatch.setattr(trials, "_LATER", 0)
 
 
 def check(charge, bank, **options):
@@ -164,7 +161,8 @@ async def test_a_query_whose_result_has_another_type_is_caught(bank):
     [time.time_ns, lambda: int(time.time()), lambda: activity.info().workflow_run_id],
     ids=["timestamp", "whole_seconds", "run_id"],
 )
-async def test_a_key_that_varies_is_caught(bank, varies):
+async def test_a_key_that_varies_is_caught(bank, varies, monkeypatch):
+    monkeypatch.setattr(trials, "_LATER", REAL_PAUSE)
     charge = charge_at(bank, key=lambda request: (request.order_id, varies()))
 
     message, failed = await failure_of(charge, bank)

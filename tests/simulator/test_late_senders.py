@@ -1,0 +1,45 @@
+"""Past the limit: cases that random schedules found, or reach too seldom to guard."""
+
+import pytest
+from msgspec.structs import replace
+
+from temporal_once.rules.record import Policy, Record, ReviewKind, State
+from temporal_once.rules.sending import Ended, Ending, finish
+
+DEDUPES = Policy(lease=3, review_after=40, dedupes_for=100)
+LOOKS_UP = Policy(lease=3, review_after=40, has_query=True, absent_after=5)
+FIRST = Record("id", "charge", "{}", "default", "orders", None, "[]")
+FIRST = replace(FIRST, state=State.RUNNING, revision=1, owner=1, sends=1, claimed_at=0.0)
+SECOND = replace(FIRST, revision=3, owner=2, sends=2, updated_at=5.0)
+SETTLED = replace(SECOND, revision=4, state=State.SUCCEEDED)
+OVERRAN = Ending(Ended.UNKNOWN, overran=True)
+
+
+def reviews(record, policy, claimed, ending, now):
+    change = finish(replace(record, read_at=now), policy, claimed, ending)
+    return [concern.kind for concern in change.opens]
+
+
+def test_the_dedupe_window_excuses_a_late_sender_only_while_it_lasts():
+    assert reviews(SETTLED, DEDUPES, FIRST, OVERRAN, now=50) == []
+    assert reviews(SETTLED, DEDUPES, FIRST, OVERRAN, now=95) == [ReviewKind.SECOND_EFFECT]
+
+
+def test_the_last_sender_can_be_the_late_one():
+    found_by_a_query = replace(SETTLED, owner=None)
+
+    assert reviews(found_by_a_query, LOOKS_UP, SECOND, OVERRAN, now=50) == [
+        ReviewKind.SECOND_EFFECT
+    ]
+
+
+@pytest.mark.parametrize("how", [Ended.SUCCEEDED, Ended.UNKNOWN])
+def test_a_resend_that_outlives_the_window_is_reviewed_though_nobody_took_its_lease(how):
+    resend, ending = replace(SECOND, doubt=True), replace(OVERRAN, how=how)
+
+    assert reviews(resend, DEDUPES, resend, ending, now=50) == []
+    assert reviews(resend, DEDUPES, resend, ending, now=95) == [ReviewKind.SECOND_EFFECT]
+
+
+def test_a_late_report_from_a_body_that_stopped_in_time_calls_nobody():
+    assert reviews(SETTLED, LOOKS_UP, FIRST, Ending(Ended.UNKNOWN), now=50) == []
