@@ -11,7 +11,6 @@ from typing import Any
 
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine
-from temporal_once.inbox import Source
 from temporalio.client import (
     Client,
     Schedule,
@@ -38,6 +37,7 @@ from activities.shipping import Shipping
 from activities.stock import release_stock, reserve_stock
 from activities.tickets import Tickets
 from temporal_once import ConfigurationError, OncePlugin
+from temporal_once.inbox import Source
 from workflows.abandoned import SettleOrder, SweepAbandonedOrders
 from workflows.order import FulfilOrder
 

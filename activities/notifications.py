@@ -1,9 +1,8 @@
 """The sandbox's webhooks, declared once for the worker and the receiver."""
 
-from temporal_once.inbox import Source
-
 from activities.provider import Provider
 from activities.settings import Settings
+from temporal_once.inbox import Source
 
 PAYMENTS = "payments"
 CARRIER = "carrier"

@@ -7,11 +7,11 @@ Each parcel has one authorisation and one full capture, which any card provider 
 
 from typing import Protocol
 
-from temporal_once.inbox import Source
 from temporalio import activity
 
 from activities.models import Confirmation, Model, ParcelId
 from activities.money import Money
+from temporal_once.inbox import Source
 
 
 class AttemptId(ParcelId):

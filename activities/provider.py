@@ -7,7 +7,6 @@ from urllib.parse import quote
 
 import httpx
 from pydantic_core import to_jsonable_python
-from temporal_once.inbox import Snapshot
 
 from activities.models import Confirmation
 from temporal_once import (
@@ -19,6 +18,7 @@ from temporal_once import (
     Pending,
     current_operation,
 )
+from temporal_once.inbox import Snapshot
 
 # The sandbox is on loopback. A real provider needs longer for both.
 TIMEOUT = timedelta(seconds=2)

@@ -7,16 +7,19 @@ import signal
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from storefront import report
 from storefront.audit import Audit, audit
 from storefront.scenes import ORDERS, TIMED_OUT, play
-from storefront.stack import APP, Deployment, deploy, free_port, temporal_server
+from storefront.stack import APP, Deployment, Process, deploy, free_port, temporal_server
+from temporal_once.inbox import Inbox
 
 GIVE_UP_SECONDS = 240
 INTERRUPTED = 130
+RUN_CLI = "from temporal_once.cli import main; main()"
 
 
 def run_demo(seed: int, keep_running: bool) -> int:
@@ -26,6 +29,8 @@ def run_demo(seed: int, keep_running: bool) -> int:
             return asyncio.run(Demo(Path(folder), seed).run(keep_running))
         except (KeyboardInterrupt, asyncio.CancelledError):
             return INTERRUPTED
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
 
 class Demo:
@@ -40,29 +45,24 @@ class Demo:
             for stop in (signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(stop, task.cancel)
         self._say("starting a Temporal server, and a sandbox and a worker for each shop")
-        ui_port = free_port()
+        ui_port = free_port() if keep_running else None
         async with contextlib.AsyncExitStack() as stack:
-            temporal = await stack.enter_async_context(
-                temporal_server(ui=keep_running, ui_port=ui_port)
-            )
-            guarded, unguarded = [
-                await stack.enter_async_context(
-                    deploy(
-                        temporal,
-                        self._folder / name,
-                        guarded=on,
-                        webhooks=on,
-                        task_queue=name,
-                        lease=5,
-                    )
-                )
-                for name, on in (("guarded", True), ("unguarded", False))
-            ]
+            server = temporal_server(ui=keep_running, ui_port=ui_port)
+            temporal = await stack.enter_async_context(server)
+
+            async def open_shop(name: str, **options: Any) -> Deployment:
+                shop = deploy(temporal, self._folder / name, task_queue=name, **options)
+                return await stack.enter_async_context(shop)
+
+            async with asyncio.TaskGroup() as opening:
+                plain = opening.create_task(open_shop("unguarded", guarded=False))
+                guarded = await open_shop("guarded", webhooks=True)
+            unguarded = plain.result()
             async with asyncio.TaskGroup() as shops:
                 audits = [shops.create_task(self._play(each)) for each in (unguarded, guarded)]
             exit_status = await self._report(guarded, *(each.result() for each in audits))
-            if keep_running:
-                await self._stay_up(guarded, ui_port)
+            if ui_port:
+                await self._stay_up(guarded, ui_port, stack)
             return exit_status
 
     async def _play(self, deployment: Deployment) -> Audit:
@@ -82,11 +82,14 @@ class Demo:
         history = await deployment.shop.handle(TIMED_OUT.order.id).fetch_history()
         show(f"\n{TIMED_OUT.order.id} with the guard, from its Temporal history", style="bold")
         show(report.timeline(history))
+        show("\nThe carrier's webhooks, as they arrived", style="bold")
+        async with Inbox(deployment.shop.settings.database) as inbox:
+            show(await report.notifications(inbox))
         show("\nThe providers' own ledgers", style="bold")
         show(report.LEGEND)
         show(report.ledgers(unguarded, guarded))
         if any("send_confirmation" in account.reviews for account in guarded.accounts.values()):
-            show("review: a mail server cannot be asked, so a person decides whether to resend.")
+            show("* A mail server cannot be asked, so a person decides whether to send again.")
         for finding in guarded.findings:
             show(f"{finding.order} {finding.problem}: {finding.detail}", style="red")
         wrong = [len({each.order for each in audit.findings}) for audit in (unguarded, guarded)]
@@ -95,16 +98,29 @@ class Demo:
         )
         return 1 if guarded.findings else 0
 
-    async def _stay_up(self, deployment: Deployment, ui_port: int) -> None:
+    async def _stay_up(
+        self, deployment: Deployment, ui_port: int, stack: contextlib.AsyncExitStack
+    ) -> None:
         await deployment.sandbox.behave(fault_rate=0)
         database = deployment.shop.settings.database
         wanted = ("TEMPORAL_ADDRESS", "TEMPORAL_ONCE_DB", "SHOP_TASK_QUEUE")
         variables = shlex.join(f"{name}={deployment.variables[name]}" for name in wanted)
+        ui = f"http://127.0.0.1:{ui_port}"
+        command = ["console", "--db", database, "--temporal-ui", ui, "--port", "0"]
+        console = await Process.start(
+            self._folder / "console.log", deployment.environment, "-c", RUN_CLI, *command
+        )
+        stack.push_async_callback(console.kill)
+        try:
+            link = await console.line_with("token=")
+        except RuntimeError as error:
+            link = str(error).strip()  # it names the extra to install
         for line in (
-            f"\nTemporal UI  http://127.0.0.1:{ui_port}",
+            f"\nTemporal UI  {ui}",
+            f"Console      {link}",
+            f"             temporal-once {shlex.join(command)}",
             f"Database     {database}",
             f"Sandbox      {deployment.sandbox.url}/control/ledger",
-            f"Console      temporal-once console --db {shlex.quote(database)}",
             f"Orders       env {variables} python {shlex.quote(str(APP / 'shop.py'))} --help",
             "Ctrl-C stops everything and deletes its data.",
         ):

@@ -7,10 +7,11 @@ from temporalio.client import WorkflowHistory
 
 from sandbox.models import Kind
 from storefront.audit import Account, Audit
-from storefront.scenes import SCENES
+from storefront.scenes import CONTRADICTED, REORDERED, SCENES
+from temporal_once.inbox import Inbox
 
 COLUMNS: tuple[Kind, ...] = ("authorisation", "capture", "label", "dispatch", "email")
-LEGEND = "Net charge in EUR, then the number of holds, charges, labels, parcels and e-mails."
+LEGEND = "Net charge in EUR, then how many holds, charges, labels, parcels and e-mails."
 
 
 def ledgers(unguarded: Audit, guarded: Audit) -> Table:
@@ -29,11 +30,22 @@ def _summary(account: Account) -> Text:
     text = f"{account.net_charge:6.2f}  " + " ".join(map(str, counts))
     if account.findings():
         return Text(f"{text} WRONG", style="red")
-    return Text(f"{text} {'review' if account.reviews else 'ok'}", style="green")
+    return Text(f"{text} {'ok*' if account.reviews else 'ok'}", style="green")
 
 
 def _doubles(audit: Audit) -> str:
     return f"{audit.count('doubled'):6}"
+
+
+async def notifications(inbox: Inbox) -> Table:
+    table = Table(box=None, pad_edge=False, show_header=False)
+    for scene in (REORDERED, CONTRADICTED):
+        name, subject = scene.order.id, f"{scene.order.id}/dispatch/parcel-1"
+        for entry in await inbox.log(subject=subject):
+            table.add_row(name, f"v{entry.version} {entry.state}", entry.decision)
+        for review in await inbox.reviews(subject=subject, include_closed=True):
+            table.add_row(name, f"{review.kind} review", f"closed: {review.resolution}")
+    return table
 
 
 def timeline(history: WorkflowHistory) -> Table:

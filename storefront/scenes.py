@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from activities.models import Order
 from sandbox.models import Kind
+from storefront.audit import open_reviews
 from storefront.client import Refused, Shop
 from storefront.stack import Deployment
 from workflows.state import OrderStatus, Terms
@@ -40,7 +41,9 @@ def _scene(number: int, story: str, *faults: tuple[str, Kind]) -> Scene:
 
 KILLED = _scene(1, "worker killed after charging", ("reply_lost", "capture"))
 TIMED_OUT = _scene(2, "the charge's reply is lost", ("reply_lost", "capture"))
-CANCELLED = _scene(3, "cancellation races the charge", ("reply_lost", "capture"))
+CANCELLED = _scene(3, "cancel races the charge", ("reply_lost", "capture"))
+REORDERED = _scene(8, '"processing" comes late', ("reorder", "dispatch"))
+CONTRADICTED = _scene(9, "carrier contradicts itself", ("contradict", "dispatch"))
 SCENES = [
     KILLED,
     TIMED_OUT,
@@ -49,8 +52,8 @@ SCENES = [
     _scene(5, "the charge lands late", ("lands_late", "capture")),
     _scene(6, "500, and the look-up lags", ("lagging_look_up", "label")),
     _scene(7, "mail server hangs up", ("reply_lost", "email")),
-    _scene(8, '"processing" after "delivered"', ("reorder", "dispatch")),
-    _scene(9, "carrier contradicts itself", ("contradict", "dispatch")),
+    REORDERED,
+    CONTRADICTED,
     *(_scene(number, "random faults only") for number in (10, 11, 12)),
 ]
 ORDERS = [scene.order for scene in SCENES]
@@ -97,7 +100,11 @@ async def _at_rest(shop: Shop, order_id: str) -> OrderStatus | None:
 
 
 async def _quiet(deployment: Deployment) -> bool:
-    return not (await deployment.sandbox.counts())["in_flight"]
+    """Every request and webhook has landed, and status queries have settled the conflicts."""
+    if (await deployment.sandbox.counts())["in_flight"]:
+        return False
+    reviews = await open_reviews(deployment) if deployment.guarded else {}
+    return all(about == "send_confirmation" for each in reviews.values() for about in each)
 
 
 async def _until(probe: Callable[[], Awaitable[T | None]]) -> T:

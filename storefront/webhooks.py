@@ -1,10 +1,10 @@
 """Serves the inbox's webhook receiver for the shop's sources."""
 
 import uvicorn
-from temporal_once.inbox import Inbox, WebhookReceiver
 
 from activities.provider import Provider
 from storefront.client import Refused, Shop
+from temporal_once.inbox import Inbox, WebhookReceiver
 from worker import sources
 
 

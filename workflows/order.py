@@ -42,6 +42,7 @@ class FulfilOrder(Sale):
                 if parcel.status.cancellable:
                     await parcel.fulfil()
                 await parcel.track()
+                parcel.confirmation.follow_review()
             await self.refund_returns()
             await self.wait_for_news()
             await self.continue_as_new_if_long()
@@ -55,13 +56,14 @@ class FulfilOrder(Sale):
         waiting = [parcel for parcel in self.status.parcels if parcel.cancellable]
         self.status.cancellation = self.status.cancellation or "cancelled by the customer"
         await workflow.wait_condition(self.all_decided)
-        if all(parcel.payment_id for parcel in waiting or self.status.parcels):
+        decided = waiting or self.status.parcels
+        if decided and all(parcel.going_out for parcel in decided):
             raise ApplicationError(ALREADY_SHIPPED, type="AlreadyShipped")
         return self.status
 
     @cancel.validator
     def can_cancel(self) -> None:
-        if self.status.parcels and all(parcel.payment_id for parcel in self.status.parcels):
+        if self.status.parcels and all(parcel.going_out for parcel in self.status.parcels):
             raise ApplicationError(ALREADY_SHIPPED, type="AlreadyShipped")
 
     @workflow.update

@@ -8,8 +8,10 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
+from workflows.confirmation import ConfirmationMail
+
 with workflow.unsafe.imports_passed_through():
-    from activities.mail import Mail, Receipt
+    from activities.mail import Receipt
     from activities.models import Confirmation, ParcelId
     from activities.notifications import CARRIER, PAYMENTS
     from activities.orders import CalledOff, Fate, Paid, seal_fate
@@ -19,7 +21,7 @@ with workflow.unsafe.imports_passed_through():
     from temporal_once import Declined, Undone, Voided
     from temporal_once.workflow import Saga, Watch, execute, failed_with, watch
     from workflows.state import MAX_CARDS, Fulfilment, ParcelStatus
-    from workflows.steps import STEP, UNTIL_IN_DOUBT, cause_of
+    from workflows.steps import STEP, cause_of
 
 
 class Parcel:
@@ -31,6 +33,10 @@ class Parcel:
         self.id = ParcelId(order_id=self.order.id, parcel=status.number)
         self.key: dict[str, Any] = dict(self.id)
         self.price = self.order.price_of(status.goods)
+        self.confirmation = ConfirmationMail(
+            Receipt(**self.key, email=self.order.email, goods=status.goods, price=self.price),
+            status,
+        )
         self.carrier: Watch | None = None
 
     async def fulfil(self) -> None:
@@ -64,7 +70,7 @@ class Parcel:
             if not failed_with(error, Declined, Voided, Undone):
                 raise  # only those prove that the goods are still here
             return await self.call_off(CalledOff(stage="failed", reason=cause_of(error).message))
-        return await self.send_confirmation()
+        return await self.confirmation.send()
 
     async def reserve_stock(self) -> bool:
         try:
@@ -124,19 +130,6 @@ class Parcel:
         self.status.tracking = (await self.step(Shipping.dispatch_parcel, request)).subject
         self.status.stage = "shipped"
         self.status.waits_until = workflow.now() + self.terms.delivery_deadline
-
-    async def send_confirmation(self) -> None:
-        receipt = Receipt(
-            **self.key, email=self.order.email, goods=self.status.goods, price=self.price
-        )
-        try:
-            # Not `execute`, which would hold up the order until a person had reviewed the e-mail.
-            await workflow.execute_activity_method(
-                Mail.send_confirmation, receipt, **UNTIL_IN_DOUBT
-            )
-            self.status.confirmation = "sent"
-        except ActivityError as error:
-            self.status.confirmation = "refused" if failed_with(error, Declined) else "under_review"
 
     async def track(self) -> None:
         if self.status.stage == "shipped" and self.status.tracking:

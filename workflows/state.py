@@ -74,6 +74,10 @@ class ParcelStatus(BaseModel):
         return self.stage in ("accepted", "back_ordered", "paying", "awaiting_card")
 
     @property
+    def going_out(self) -> bool:
+        return self.stage == "shipping" or self.sent
+
+    @property
     def sent(self) -> bool:
         return self.stage in ("shipped", "delivered")
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypedDict, TypeVar
 
@@ -22,11 +21,6 @@ class Options(TypedDict):
 STEP = Options(
     start_to_close_timeout=timedelta(seconds=10),
     retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=5)),
-)
-# For a step that the order need not wait on: a doubt ends it, and the guard keeps the review.
-UNTIL_IN_DOUBT = Options(
-    start_to_close_timeout=STEP["start_to_close_timeout"],
-    retry_policy=replace(STEP["retry_policy"], non_retryable_error_types=["OutcomeUnknown"]),
 )
 
 
