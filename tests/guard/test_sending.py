@@ -14,6 +14,7 @@ from temporal_once import (
     current_operation,
     guarded,
 )
+from temporal_once.store.sealing import Origin
 from tests.guard.rig import (
     NO_QUERY,
     Charge,
@@ -225,6 +226,14 @@ async def test_another_namespace_is_a_conflict_unless_shared(rig):
         await (await rig.node(provider)).call(provider.charge, namespace="us")
     sharing = await rig.node(provider, shares_with=["eu"])
     assert await sharing.call(provider.charge, namespace="us") == "receipt 1"
+
+
+async def test_a_workflow_that_asks_about_an_unguarded_send_is_not_told_to_send_again(rig):
+    provider = Provider()
+    node = await rig.node(provider)
+    charge, origin = node.operations[provider.charge], Origin("default")
+    standing = await node.guard.check(charge, origin, [Charge()], may_send=True, age=3600)
+    assert standing.must_wait and await rig.review_kinds() == ["adoption"]
 
 
 async def test_a_retry_from_before_the_guard_opens_a_review(rig):

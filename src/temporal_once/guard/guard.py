@@ -91,7 +91,9 @@ class Guard:
     async def _run(self, request: Request, call: Call) -> Any:
         operation = request.operation
         # A first call bets that there is no record, and so needs no read.
-        record = request.blank if call.attempt == 1 else await self._read_or_adopt(request, call)
+        record = (
+            request.blank if call.attempt == 1 else await self._read_or_adopt(request, call.age)
+        )
         while True:
             stop_by = math.inf
             if record.revision:
@@ -125,12 +127,18 @@ class Guard:
         return result
 
     async def check(
-        self, operation: Operation, origin: Origin, args: Sequence[Any], *, may_send: bool
+        self,
+        operation: Operation,
+        origin: Origin,
+        args: Sequence[Any],
+        *,
+        may_send: bool,
+        age: float = 0.0,
     ) -> Replay | Standing:
         """Ask once, for a workflow that waits between asks itself.
 
         Returns the result, raises a definite failure, or says where things stand. Without
-        `may_send`, an operation that was not applied is voided.
+        `may_send`, an operation that was not applied is voided. `age` is that of the last send.
         """
         request = await self._payloads.request(operation, origin, args, typed=False)
         original, undone = operation.original, None
@@ -140,7 +148,7 @@ class Guard:
             if standing.must_wait:
                 return standing
             await self._admit_undo(request, original, standing.record)
-        record = await reread(self._store, request.blank)
+        record = await self._read_or_adopt(request, age)
         while True:
             await self._require_match(request, record)
             if record.state in UNANSWERED:
@@ -177,11 +185,11 @@ class Guard:
                 raise errors.Undone(f"{record.name} {record.id} has been undone already.")
         request.original = await self._payloads.original(original, record)
 
-    async def _read_or_adopt(self, request: Request, call: Call) -> Record:
+    async def _read_or_adopt(self, request: Request, age: float) -> Record:
         record = await reread(self._store, request.blank)
         # Two ages, each on one clock, so that skew between Temporal and the database cannot matter.
         guarded_for = asyncio.get_running_loop().time() - self._guarded_since[record.name]
-        if record.revision or call.age <= guarded_for:
+        if record.revision or age <= guarded_for:
             return record
         policy, payloads = request.operation.policy, request.payloads_for(record)
         return await update(

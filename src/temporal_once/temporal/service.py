@@ -128,6 +128,7 @@ class Service(GuardInterceptor):
                     self.guard, store, self._client, self._task_queue, operations, every
                 )
                 await stack.enter_async_context(_in_background(sweeper.keep_scheduled()))
+                await stack.enter_async_context(_in_background(sweeper.keep_gauges_current()))
                 inner = self._inner_worker([SweeperWorkflow], [sweeper.sweep_activity])
                 running = asyncio.create_task(inner.run())
                 stack.push_async_callback(asyncio.wait, [running])

@@ -19,7 +19,14 @@ def status_activity_for(guard: Guard, store: SqlStore, operation: Operation) -> 
     async def status(question, *args):  # type: ignore[no-untyped-def]
         # No annotations: Temporal would apply them by position. The guard decodes the arguments.
         info = activity.info()
-        found = await guard.check(operation, origin_of(info), args, may_send=question["may_send"])
+        waited = (info.started_time - info.scheduled_time).total_seconds()
+        found = await guard.check(
+            operation,
+            origin_of(info),
+            args,
+            may_send=question["may_send"],
+            age=question["age"] + waited,
+        )
         if isinstance(found, Replay):
             if guard.runtime.payloads.sealers.converter_reads_context:
                 return Verdict("replay").as_result()

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
@@ -23,6 +24,7 @@ from temporalio.client import (
 from temporalio.common import RetryPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
+from temporal_once.errors import StoreUnavailable
 from temporal_once.guard.guard import Guard
 from temporal_once.guard.operation import Operation
 from temporal_once.guard.payloads import error_type
@@ -107,10 +109,16 @@ class Sweeper:
         # Each kind at its own pace, so that a provider which hangs holds up only its own.
         kinds = (self._sweep_kind(operation, stop_at) for operation in self._operations.values())
         more = await asyncio.gather(*kinds, self._purge(stop_at), self._flag_neglected())
-        backlog = await self._database.read(housekeeping.backlog)
-        for name, value in backlog._asdict().items():
-            self._runtime.metrics.gauge(name, value)
         return any(more)
+
+    async def keep_gauges_current(self) -> None:
+        """In every worker: one that missed a sweep would go on serving its old values."""
+        while True:
+            with suppress(StoreUnavailable):
+                backlog = await self._database.read(housekeeping.backlog)
+                for field, value in backlog._asdict().items():
+                    self._runtime.metrics.gauge("in_doubt" if field == "doubts" else field, value)
+            await asyncio.sleep(self._every.total_seconds())
 
     async def _take(self, which: ColumnElement[bool], longest_pause: float) -> list[Record]:
         # Half the interval: a record put off by a whole one would just miss the next run.

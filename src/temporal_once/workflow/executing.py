@@ -161,6 +161,7 @@ class _Execution:
 
     async def _send(self) -> Any:
         self._sends += 1
+        self._sent_at = workflow.now()
         left = self._last_send_at and max(self._last_send_at - workflow.now(), timedelta(seconds=1))
         # One attempt at a time, so that each fault comes back here and its query shows in history.
         return await workflow.execute_activity(
@@ -189,10 +190,11 @@ class _Execution:
                 )
 
     async def _ask(self, failure: ActivityError) -> RawValue:
+        age = (workflow.now() - self._sent_at).total_seconds()
         try:
             answer: RawValue = await workflow.execute_activity(
                 status_activity(self._name),
-                args=[{"may_send": self._may_send(failure)}, *self._args],
+                args=[{"may_send": self._may_send(failure), "age": age}, *self._args],
                 result_type=RawValue,
                 task_queue=self._options.get("task_queue"),
                 priority=self._options.get("priority", Priority.default),
