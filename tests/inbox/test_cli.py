@@ -87,6 +87,16 @@ def test_each_malformed_line_is_named_and_the_rest_are_received(sqlite_url):
         assert cause in message
 
 
+def test_slips_of_the_hand_do_not_make_a_second_subject_unnoticed():
+    names = [("tool", "caf\u00e9"), ("tool", "cafe\u0301"), ("tool", "caf\u00e9 "), ("Tool", "x")]
+    lines = (json.dumps(event(n, n, source=a, subject=b)) for n, (a, b) in enumerate(names))
+    result = run("replay", "-", "--json", input="\n".join(lines))
+
+    assert result.stdout.count('"type": "subject"') == 2
+    assert "Line 3: The subject 'caf\u00e9 ' has spaces" in result.stderr
+    assert "Line 4: 'Tool' and 'tool' count as two sources" in result.stderr
+
+
 def test_long_listings_are_complete(sqlite_url):
     text = "\n".join(json.dumps(event(n, 1, subject=n)) for n in range(2_100))
     assert len(objects("ingest", "-", "--db", sqlite_url, input=text)) == 2_100

@@ -1,5 +1,6 @@
 """`temporal-once inbox`: receive notifications, and see what came of them."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
@@ -221,6 +222,8 @@ async def _decide(box: "Inbox", file: TextIO, counts: Counter[str]) -> AsyncIter
     from temporal_once.inbox import InvalidEvent
     from temporal_once.inbox.files import receive_file
 
+    seen = set(box.sources)
+    spellings = {_loosely(name): name for name in seen}
     async for lines in receive_file(box, file):
         rows = []
         for number, outcome in lines:
@@ -230,7 +233,17 @@ async def _decide(box: "Inbox", file: TextIO, counts: Counter[str]) -> AsyncIter
             else:
                 counts[outcome.decision] += 1
                 rows.append({"line": number, **outcome._asdict()})
+                if (name := outcome.source) not in seen:
+                    seen.add(name)
+                    if (other := spellings.setdefault(_loosely(name), name)) != name:
+                        say(
+                            f"Line {number}: {name!r} and {other!r} count as two sources.", err=True
+                        )
         yield rows
+
+
+def _loosely(name: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
 def _conclude(counts: Counter[str], as_json: bool) -> None:
@@ -239,8 +252,8 @@ def _conclude(counts: Counter[str], as_json: bool) -> None:
         say(f"Deliveries: {total} ({', '.join(f'{counts[name]} {name}' for name in DECISIONS)})")
     if counts["malformed"]:
         raise Failure(
-            f"Malformed lines: {counts['malformed']}. The others were read. Correct these and run "
-            "it again."
+            f"Malformed lines: {counts['malformed']}. The others were read. Correct these, with "
+            "one JSON object on each line, and run it again."
         )
 
 

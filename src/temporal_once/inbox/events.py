@@ -1,6 +1,7 @@
 """Events as they come in, and the checks that they pass before anything is stored."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ MAX_DATA_BYTES = 1024 * 1024  # leaves a codec room below Temporal's payload lim
 MAX_DEPTH = 64
 _VERSION_BOUND = 10**MAX_VERSION_DIGITS
 _DIGITS = re.compile(rf"-?[0-9]{{1,{MAX_VERSION_DIGITS}}}")
-_REQUIRED = ("source", "id", "subject", "state")
+TEXT_FIELDS = ("source", "id", "subject", "state")
 
 
 class InvalidEvent(ValueError):
@@ -82,7 +83,7 @@ def as_event(given: Event | Mapping[str, Any]) -> Event:
             data=given.get("data"),
         )
     except KeyError:
-        missing = ", ".join(name for name in _REQUIRED if name not in given)
+        missing = ", ".join(name for name in TEXT_FIELDS if name not in given)
         raise InvalidEvent(f"The event lacks these fields: {missing}.") from None
 
 
@@ -92,7 +93,7 @@ def checked_text(name: str, value: object, limit: int = MAX_TEXT_BYTES) -> str:
     if not isinstance(value, str) or not value.strip():
         raise InvalidEvent(f"The {name} must be text that is not blank.")
     try:
-        encoded = value.encode()
+        encoded = unicodedata.normalize("NFC", value).encode()  # as in an operation's key
     except UnicodeError:
         raise InvalidEvent(f"The {name} is not valid Unicode.") from None
     if len(encoded) > limit or b"\0" in encoded:

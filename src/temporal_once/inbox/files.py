@@ -1,10 +1,10 @@
 """Receives a JSON Lines file of any length, a batch at a time."""
 
 from collections.abc import AsyncIterator, Iterator
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from temporal_once.inbox.api import Inbox
-from temporal_once.inbox.events import MAX_DATA_BYTES, InvalidEvent, Receipt, read_json
+from temporal_once.inbox.events import MAX_DATA_BYTES, TEXT_FIELDS, InvalidEvent, Receipt, read_json
 
 BATCH_LINES = 1_000
 BATCH_CHARACTERS = 4 * MAX_DATA_BYTES
@@ -40,14 +40,23 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
+def _read(line: str) -> dict[str, Any]:
+    if len(line) > MAX_LINE_CHARACTERS:
+        raise InvalidEvent(f"The line is over {MAX_LINE_CHARACTERS} characters.")
+    fields = read_json(line)
+    for name in TEXT_FIELDS:
+        # In a file this is a slip of the hand, which would make a second subject unnoticed.
+        if isinstance(value := fields.get(name), str) and value != value.strip():
+            raise InvalidEvent(f"The {name} {value[:80]!r} has spaces around it. Remove them.")
+    return fields
+
+
 async def _receive(inbox: Inbox, batch: dict[int, str]) -> list[Line]:
     refused: dict[int, InvalidEvent] = {}
     events = {}
     for number, text in batch.items():
         try:
-            if len(text) > MAX_LINE_CHARACTERS:
-                raise InvalidEvent(f"The line is over {MAX_LINE_CHARACTERS} characters.")
-            events[number] = read_json(text)
+            events[number] = _read(text)
         except InvalidEvent as error:
             refused[number] = error
     numbers = list(events)

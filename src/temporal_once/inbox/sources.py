@@ -58,9 +58,10 @@ class Source:
 
     def __post_init__(self) -> None:
         try:
-            checked_text("name of a source", self.name, MAX_SOURCE_BYTES)
+            name = checked_text("name of a source", self.name, MAX_SOURCE_BYTES)
         except InvalidEvent as error:
             raise ConfigurationError(str(error)) from None
+        object.__setattr__(self, "name", name)
         if problem := self._problem():
             raise ConfigurationError(f"Source {self.name!r}: {problem}")
 
@@ -101,7 +102,10 @@ class Source:
 
     def workflow_of(self, subject: str) -> str | None:
         found = self.workflow and self.call("workflow", subject)
-        return checked_text("workflow id", found, MAX_WORKFLOW_ID_BYTES) if found else None
+        if not found:
+            return None
+        checked_text("workflow id", found, MAX_WORKFLOW_ID_BYTES)
+        return str(found)
 
     def call(self, option: str, *arguments: Any) -> Any:
         """Run one of the user's mappings. If it fails, the event is not what was declared."""

@@ -1,6 +1,7 @@
 """Follows a subject's verified state from inside a workflow."""
 
 import asyncio
+import unicodedata
 from datetime import timedelta
 from typing import Any, cast
 
@@ -28,6 +29,7 @@ async def watch(source: str, subject: str, *, task_queue: str | None = None) -> 
     Calling it again costs nothing. `task_queue` is that of the worker whose plugin has the source,
     if it is not the workflow's.
     """
+    subject = unicodedata.normalize("NFC", subject)  # as it is stored
     watches = _Watches.of_this_run()
     queue = inbox_queue(task_queue or workflow.info().task_queue)
     found = watches.all.setdefault((source, subject), Watch(source, subject, queue, watches))
