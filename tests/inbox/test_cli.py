@@ -98,11 +98,11 @@ def test_slips_of_the_hand_do_not_make_a_second_subject_unnoticed():
 
 
 def test_long_listings_are_complete(sqlite_url):
-    text = "\n".join(json.dumps(event(n, 1, subject=n)) for n in range(2_100))
-    assert len(objects("ingest", "-", "--db", sqlite_url, input=text)) == 2_100
+    text = "\n".join(json.dumps(event(n, 1, subject=n)) for n in range(4_100))
+    assert len(objects("ingest", "-", "--db", sqlite_url, input=text)) == 4_100
 
     for listing in ("subjects", "log"):
-        assert len({row["subject"] for row in objects(listing, "--db", sqlite_url)}) == 2_100
+        assert len({row["subject"] for row in objects(listing, "--db", sqlite_url)}) == 4_100
 
 
 def test_a_providers_text_cannot_drive_the_terminal():

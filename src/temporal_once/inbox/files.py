@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TextIO
 from temporal_once.inbox.api import Inbox
 from temporal_once.inbox.events import MAX_DATA_BYTES, TEXT_FIELDS, InvalidEvent, Receipt, read_json
 
-BATCH_LINES = 1_000
+# Larger batches rewrite fewer index pages for each event, but keep other writers waiting longer.
+BATCH_LINES = 4_000
 BATCH_CHARACTERS = 4 * MAX_DATA_BYTES
 MAX_LINE_CHARACTERS = 8 * MAX_DATA_BYTES  # escapes can make data six times as long
 
