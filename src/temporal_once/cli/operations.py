@@ -38,7 +38,8 @@ def _key_fields(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -
 
 
 def _standing(operation: "OperationView") -> str:
-    return f"{operation.state}{' (unattended)' if operation.unattended else ''}"
+    marks = {" (review)": operation.under_review, " (unattended)": operation.unattended}
+    return operation.state + "".join(mark for mark, applies in marks.items() if applies)
 
 
 @operations.command("list")
@@ -141,7 +142,7 @@ async def recheck(id: str, db: str, as_json: bool) -> None:
 
     async with Operator(db) as operator:
         if not await operator.recheck(id):
-            raise Failure(wording.SETTLED_ALREADY, Exit.REFUSED)
+            raise Failure(wording.NOTHING_TO_ASK, Exit.REFUSED)
     if as_json:
         print_json({"operation": id, "rechecking": True})
     else:

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
     from temporal_once.operator import Review
 
-# Each decision, and the options that go with it. The first of them is required.
-_OF_OPERATIONS = {"applied": ("result",), "not-applied": (), "acknowledged": ()}
+# Each decision, and the options that go with it. For a subject, the first is required.
+_OF_OPERATIONS = {"applied": ("result", "any_shape"), "not-applied": (), "acknowledged": ()}
 _OF_SUBJECTS = {"keep": (), "claim": ("claim",), "replace": ("state", "version", "data")}
 _DECISIONS: dict[str, tuple[str, ...]] = {**_OF_OPERATIONS, **_OF_SUBJECTS}
 _LARGEST_RESULT_FILE = 16 * 1024 * 1024
@@ -106,7 +106,7 @@ async def recheck(id: int, db: str, as_json: bool) -> None:
         if review.operation is None:
             await operator.recheck_subject(review.source or "", review.subject or "")
         elif not await operator.recheck(review.operation):
-            raise Failure(wording.SETTLED_ALREADY, Exit.REFUSED)
+            raise Failure(wording.NOTHING_TO_ASK, Exit.REFUSED)
     if as_json:
         print_json({"review": id, "rechecking": True})
     else:
@@ -118,6 +118,9 @@ async def recheck(id: int, db: str, as_json: bool) -> None:
 @click.argument("decision", type=click.Choice(list(_DECISIONS)), metavar="DECISION")
 @click.option("--result", metavar="JSON", help="What the activity would have returned.")
 @click.option("--result-file", type=click.File("rb"), help="The same, from a file or from -.")
+@click.option(
+    "--any-shape", is_flag=True, default=None, help="Even if recent results have other fields."
+)
 @click.option("--claim", type=int, metavar="NUMBER", help="The delivery that tells the truth.")
 @click.option("--state", help="The subject's true state.")
 @click.option("--version", type=int, help="Its version, if later than the stored one.")
@@ -165,7 +168,7 @@ async def resolve(
     given = {name: value for name, value in given.items() if value is not None}
     takes = _DECISIONS[decision]
     if stray := sorted(given.keys() - takes):
-        raise click.UsageError(f"--{stray[0]} does not go with {decision}.")
+        raise click.UsageError(f"--{stray[0].replace('_', '-')} does not go with {decision}.")
     if decision in _OF_SUBJECTS and takes and takes[0] not in given:
         raise click.UsageError(f"{decision} needs --{takes[0]}.")
     for name in given.keys() & {"result", "data"}:
@@ -176,7 +179,7 @@ async def resolve(
             operation = await operator.resolve(
                 id, resolution, seen=seen, by=by, reason=reason, **given
             )
-            outcome = f" {headline(operation)}"
+            outcome = f" {headline(await operator.show(operation.id))}"
         else:
             choice = {"state": Snapshot(**given)} if decision == "replace" else given
             await operator.resolve_subject(id, seen=seen, by=by, reason=reason, **choice)

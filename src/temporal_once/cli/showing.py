@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import click
 
 from temporal_once.cli.common import cell, print_table, say
-from temporal_once.operator import Content, OperationDetail, OperationView, ReviewDetail, wording
+from temporal_once.operator import Content, OperationDetail, ReviewDetail, wording
 
 _LONGEST_PAYLOAD = 2_000
 
 
-def headline(operation: OperationView) -> str:
-    return f"{operation.name} {cell(operation.key)}: {wording.STATES[operation.state]}"
+def headline(detail: OperationDetail) -> str:
+    return f"{detail.operation.name} {cell(detail.operation.key)}: {wording.verdict(detail)}"
 
 
 def print_operation(detail: OperationDetail) -> None:
     operation, undo = detail.operation, detail.undo
-    say(headline(operation))
+    say(headline(detail))
     _facts(
         ("id", operation.id),
         ("reference", operation.reference),
@@ -86,7 +86,9 @@ def _print_choices(detail: ReviewDetail) -> None:
             ("keep", "The stored state stands."),
             (
                 "claim",
-                "With --claim NUMBER: that delivery is the truth." if detail.claims else None,
+                "With --claim NUMBER: that delivery is the truth."
+                if None in detail.refusals.values()
+                else None,
             ),
             ("replace", "With --state STATE, and --version and --data if it has them."),
         )

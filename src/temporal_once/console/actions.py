@@ -39,7 +39,9 @@ async def on_review(operator: Operator, request: Request, form: Form) -> str:
     if review.operation:
         typed = form.get("result", "").strip() if decision == "applied" else ""
         result = {"result": parse_json("result", typed)} if typed else {}
-        await operator.resolve(review.id, decision, **_signature(form), **result)
+        await operator.resolve(
+            review.id, decision, **_signature(form), **result, any_shape="any_shape" in form
+        )
     else:
         await operator.resolve_subject(review.id, **_signature(form), **_truth(decision, form))
     return "resolved"
@@ -47,7 +49,7 @@ async def on_review(operator: Operator, request: Request, form: Form) -> str:
 
 async def _recheck(operator: Operator, operation: str) -> str:
     if not await operator.recheck(operation):
-        raise DecisionRefused(wording.SETTLED_ALREADY)
+        raise DecisionRefused(wording.NOTHING_TO_ASK)
     return "rechecked"
 
 

@@ -11,7 +11,7 @@ from temporal_once.operator import Filter, Operator, State, wording
 
 PAGE = 50
 _ON_OVERVIEW = 5
-_SPANS = {"15m": 30, "1h": 30, "24h": 24, "7d": 28}  # and how many intervals each is cut into
+_SPANS = {"5m": 30, "1h": 30, "24h": 24, "7d": 28}  # and how many intervals each is cut into
 
 
 class View(NamedTuple):
@@ -24,7 +24,7 @@ async def overview(operator: Operator, request: Request) -> View:
     span = request.query_params.get("span", "")
     if span not in _SPANS:
         lifetime = datetime.now(UTC) - totals.first_at if totals.first_at else timedelta(0)
-        span = next((s for s in ("15m", "1h") if lifetime < wording.parse_duration(s)), "24h")
+        span = next((s for s in ("5m", "1h") if lifetime < wording.parse_duration(s)), "24h")
     doubts = await operator.doubts(wording.parse_duration(span), intervals=_SPANS[span])
     return View(
         "overview",

@@ -26,15 +26,14 @@ class Plot(NamedTuple):
 
 def plot(intervals: Sequence[Interval]) -> Plot:
     width = 100 / len(intervals)
-    spans_days = intervals[-1].start - intervals[0].start > timedelta(days=1)
+    step = intervals[1].start - intervals[0].start
+    style = "%b %d" if step > timedelta(hours=1) else "%H:%M:%S" if step.seconds < 60 else "%H:%M"
     every = len(intervals) // _LABELS
     columns = [
         Column(
             interval,
             position * width,
-            interval.start.strftime("%b %d" if spans_days else "%H:%M")
-            if position % every == every // 2
-            else None,
+            interval.start.strftime(style) if position % every == every // 2 else None,
         )
         for position, interval in enumerate(intervals)
     ]

@@ -1,5 +1,6 @@
 """The operator's API: the reader, and the decisions."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, get_args
@@ -11,7 +12,7 @@ from temporal_once.errors import ConfigurationError, DecisionRefused
 from temporal_once.guard.payloads import TEMPORAL_PAYLOAD_LIMIT
 from temporal_once.inbox import Inbox, Snapshot
 from temporal_once.operator import doctor, queries
-from temporal_once.operator.contents import shape
+from temporal_once.operator.contents import require_like, shape
 from temporal_once.operator.reading import Reader
 from temporal_once.operator.search import Filter
 from temporal_once.operator.views import Check, OperationView, Review, ReviewDetail
@@ -24,6 +25,7 @@ from temporal_once.store.clock import Now
 Resolution = Literal["applied", "not_applied", "acknowledged"]
 NO_RESULT: Any = object()
 _PURGE_BATCH = 500
+_EXAMPLES = 5
 
 
 class Operator(Reader):
@@ -38,11 +40,14 @@ class Operator(Reader):
         found = await self.review(review)
         history = await self.review_history(review)
         if found.operation is None:
+            subject = await self._subjects.one(found.source or "", found.subject or "")
+            claims = await self._subjects.claims(history)
             return ReviewDetail(
                 review=found,
                 history=history,
-                subject=await self._subjects.one(found.source or "", found.subject or ""),
-                claims=await self._subjects.claims(history),
+                subject=subject,
+                claims=claims,
+                refusals=await self._subjects.refusals(subject, claims),
             )
         detail = await self.show(found.operation, payloads=True)
         if found.closed_at:
@@ -53,15 +58,14 @@ class Operator(Reader):
             try:
                 await self._decide(record, found, resolution)
             except DecisionRefused as refusal:
-                refusals[resolution] = str(refusal)
-        example = await self._latest(record.name, State.SUCCEEDED)
-        result = example and example.result and await self._contents.read(example, example.result)
+                refusals[resolution] = str(refusal).replace(f" {record.id}", "")
+        results = await self._recent_results(record.name)
         return ReviewDetail(
             review=found,
             history=history,
             operation=detail,
             refusals=refusals,
-            result_shape=shape(result.value) if result else None,
+            result_shape=shape(results[0]) if results else None,
         )
 
     async def resolve(
@@ -73,12 +77,14 @@ class Operator(Reader):
         by: str,
         reason: str,
         result: Any = NO_RESULT,
+        any_shape: bool = False,
     ) -> OperationView:
         """Close an operation's review, and wake the workflows that wait on the operation.
 
         Args:
             seen: The operation's revision when you looked. If it has changed, this is refused.
             result: For "applied": what the activity would have returned.
+            any_shape: Accept a result that lacks fields which recent results all have.
         """
         signature = decisions.sign(by, reason)
         found = await self._open_review(review)
@@ -91,6 +97,8 @@ class Operator(Reader):
         if resolution == "applied" and record.state is not State.UNDOING:
             if result is NO_RESULT:
                 raise DecisionRefused("Give the result that the activity would have returned.")
+            if not any_shape:
+                require_like(result, await self._recent_results(record.name))
             ending = await self._payloads.success(record, result)
             change = await self._decide(record, found, resolution, ending)
         elif result is not NO_RESULT and resolution != "applied":
@@ -118,12 +126,12 @@ class Operator(Reader):
             raise DecisionRefused(
                 f"Review {review} is about an operation. Decide whether it was applied."
             )
+        subject = await self._subjects.one(found.source or "", found.subject or "")
         if claim is not None:
             if state:
                 raise DecisionRefused("Give a claim or a state, not both.")
-            state = await self._claimed(found, claim)
+            state = await self._subjects.claimed(subject, await self.review_history(review), claim)
         # The decision is sealed in the context of the subject's own namespace.
-        subject = await self._subjects.one(found.source or "", found.subject or "")
         inbox = Inbox(
             self._database,
             data_converter=self._data_converter,
@@ -142,9 +150,10 @@ class Operator(Reader):
         return await self._commit(decisions.reopened(record, await self._policy(record)), signature)
 
     async def recheck(self, operation: str) -> bool:
-        """Have a worker ask the provider again. False if the operation is settled."""
-        return await self._database.write(
-            lambda c: housekeeping.look_soon(c, queries.operation(c, operation).id)
+        """Have a worker ask the provider again. False if it is settled, or has no status query."""
+        detail = await self.show(operation)
+        return detail.has_query and await self._database.write(
+            lambda connection: housekeeping.look_soon(connection, detail.operation.id)
         )
 
     async def recheck_subject(self, source: str, subject: str) -> None:
@@ -196,28 +205,20 @@ class Operator(Reader):
 
     async def _require_codec(self, record: Record) -> None:
         await self._contents.require_codec(record)
-        # This record may date from before the workers had a codec.
-        if not self._data_converter.payload_codec and (latest := await self._latest(record.name)):
-            await self._contents.require_codec(latest)
+        if not self._data_converter.payload_codec:
+            # This record may date from before the workers had a codec.
+            for latest in (await self._recent(record.name))[:1]:
+                await self._contents.require_codec(latest)
 
-    async def _latest(self, name: str, state: State | None = None) -> Record | None:
-        page = await self.page(Filter(name=name, state=state), limit=10)
-        sent = next((view for view in page.operations if view.request_size), None)
-        return await self._store.read(sent.id) if sent else None
+    async def _recent(self, name: str, state: State | None = None) -> list[Record]:
+        page = await self.page(Filter(name=name, state=state), limit=_EXAMPLES)
+        records = await asyncio.gather(*(self._store.read(view.id) for view in page.operations))
+        return [record for record in records if record and record.request]
 
-    async def _claimed(self, review: Review, number: int) -> Snapshot:
-        claims = await self._subjects.claims(await self.review_history(review.id))
-        ours = {claim.number: claim for claim in claims if claim.subject == review.subject}
-        if number not in ours:
-            raise DecisionRefused(
-                f"Delivery {number} is not among the claims about this subject: {list(ours)}."
-            )
-        if review.kind == "gap":
-            raise DecisionRefused("A delta is not a whole state. Ask the source, or give a state.")
-        claim = ours[number]
-        if claim.data and claim.data.unreadable:
-            raise DecisionRefused(claim.data.unreadable)
-        return Snapshot(claim.state, claim.version, claim.data.value if claim.data else None)
+    async def _recent_results(self, name: str) -> list[Any]:
+        succeeded = await self._recent(name, State.SUCCEEDED)
+        results = [await self._contents.read(r, r.result) for r in succeeded if r.result]
+        return [result.value for result in results if not result.unreadable]
 
     async def _open_review(self, review: int) -> Review:
         found = await self.review(review)

@@ -1,5 +1,6 @@
 """Reads stored payloads for people, who have the workers' codec at best and never their types."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
@@ -65,6 +66,19 @@ def parse_json(what: str, typed: str | bytes) -> Any:
             f'The {what} is not JSON in UTF-8 ({error}). Write it like {{"id": "ch_1"}}, '
             '"ch_1" with its quotes, or null.'
         ) from None
+
+
+def require_like(result: Any, others: Sequence[Any]) -> None:
+    """A workflow that cannot decode a result is stuck, and a decision cannot be taken back."""
+    is_json = isinstance(result, dict | list | str | int | float | None)
+    if not (is_json and others and all(isinstance(other, dict) for other in others)):
+        return
+    shared = [field for field in others[0] if all(field in other for other in others)]
+    if missing := [field for field in shared if not (isinstance(result, dict) and field in result)]:
+        raise DecisionRefused(
+            f"Recent results all have {', '.join(missing[:20])}, and this one does not. Add them, "
+            "or allow any shape (--any-shape) if the activity's return type does."
+        )
 
 
 def shape(value: Any) -> Any:

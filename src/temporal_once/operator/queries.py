@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import ColumnElement, Connection, Row, literal_column, select
+from sqlalchemy import ColumnElement, Connection, Row, exists, func, literal_column, select
 
 from temporal_once.operator.views import Entry, NoSuchItem, OperationView, Review
 from temporal_once.rules.keys import generation_id
 from temporal_once.store.clock import Now
 from temporal_once.store.inbox_ledger import decode_head
 from temporal_once.store.inbox_tables import subjects
+from temporal_once.store.reviews import IS_OPEN
 from temporal_once.store.tables import journal, operations, review_history, reviews, terms
 
 # The conditions of two partial indexes. SQLite uses one only if a query spells its condition out.
@@ -22,6 +23,7 @@ IS_UNATTENDED = IS_UNSETTLED & (operations.c.check_at < Now() - UNATTENDED_AFTER
 
 _VIEW = [
     *(operations.c[field] for field in OperationView.model_fields if field in operations.c),
+    exists().where(reviews.c.operation == operations.c.id, IS_OPEN).label("under_review"),
     IS_UNATTENDED.label("unattended"),
 ]
 
@@ -36,6 +38,11 @@ def as_uuid(given: str) -> str | None:
         return str(UUID(given.strip()))
     except ValueError:
         return None
+
+
+def serial_range(connection: Connection) -> tuple[int, int]:
+    first, last = (connection.scalar(select(f(operations.c.serial))) for f in (func.min, func.max))
+    return first or 0, (last or 0) + 1
 
 
 def list_operations(connection: Connection, *which: ColumnElement[bool]) -> list[OperationView]:

@@ -100,10 +100,12 @@ class Reader:
         for row in rows:
             evidence = record and row.evidence and await self._contents.read(record, row.evidence)
             timeline.append(Entry.model_validate(row._asdict() | {"evidence": evidence or None}))
+        definition = (await self.definitions()).get(view.name)
         return OperationDetail(
             operation=view,
             timeline=timeline,
             reviews=reviews,
+            has_query=bool(definition and definition.policy.has_query),
             undo=undo[0] if undo else None,
             payloads=await self._contents.of(record) if record else {},
         )

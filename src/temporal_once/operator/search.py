@@ -74,7 +74,7 @@ class _Index(NamedTuple):
 
 
 def page(connection: Connection, wanted: Filter, before: int | None, limit: int) -> Page:
-    floor, end = _serial_range(connection)
+    floor, end = queries.serial_range(connection)
     before = end if before is None else max(0, min(before, end))
     indexes, conditions = _plan(connection, wanted)
     now = connection.execute(select(Now())).scalar_one()
@@ -174,11 +174,6 @@ def _first_workflow(connection: Connection) -> ColumnElement[str]:
     position = Origin.__struct_fields__.index("workflow_id")
     found: ColumnElement[str] = convert(_row.c.context, JSON)[position].as_string()
     return found
-
-
-def _serial_range(connection: Connection) -> tuple[int, int]:
-    first, last = (connection.scalar(select(f(operations.c.serial))) for f in (func.min, func.max))
-    return first or 0, (last or 0) + 1
 
 
 def _first_since(connection: Connection, moment: float, low: int, high: int) -> int:

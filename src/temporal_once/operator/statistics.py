@@ -1,18 +1,20 @@
 """Counts over the whole store, read from its partial indexes wherever they can be."""
 
+import random
 from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import Connection, Integer, cast, func, select, text
 
-from temporal_once.operator.queries import IS_UNATTENDED, IS_UNSETTLED, IS_UNUSUAL
+from temporal_once.operator.queries import IS_UNATTENDED, IS_UNSETTLED, IS_UNUSUAL, serial_range
 from temporal_once.operator.views import Interval, Overview
 from temporal_once.rules.record import State
 from temporal_once.store import housekeeping
 from temporal_once.store.clock import Now
 from temporal_once.store.tables import DOUBT_EVENTS, blobs, journal, operations
 
-# PostgreSQL has to visit every row to count it.
+# Counting visits every row.
 _COUNT_EXACTLY_UP_TO = 200_000
+_SAMPLE = 1_000
 _RECENT_OPERATIONS = 10_000
 _COUNT = select(func.count()).select_from(operations)
 
@@ -38,10 +40,13 @@ def overview(connection: Connection) -> Overview:
 
 
 def _estimate(connection: Connection) -> int:
-    if connection.dialect.name == "sqlite":
-        return 0
-    query = text("SELECT reltuples FROM pg_class WHERE oid = to_regclass(:name)")
-    return int(connection.execute(query, {"name": operations.name}).scalar_one())
+    """The range of serials, less the share of a sample that purging and lost races left unused."""
+    serials = range(*serial_range(connection))
+    if len(serials) <= _COUNT_EXACTLY_UP_TO:
+        return len(serials)
+    sample = random.Random(0).sample(serials, _SAMPLE)
+    found = connection.execute(_COUNT.where(operations.c.serial.in_(sample))).scalar_one()
+    return len(serials) * found // _SAMPLE
 
 
 def doubts(connection: Connection, span: timedelta, intervals: int) -> list[Interval]:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+import msgspec
 from sqlalchemy import Connection, select
 
-from temporal_once.errors import ConfigurationError
-from temporal_once.inbox import Finding, Inbox, LogEntry, Subject
+from temporal_once.errors import ConfigurationError, DecisionRefused
+from temporal_once.inbox import Finding, Inbox, LogEntry, Snapshot, Subject
 from temporal_once.operator import queries
 from temporal_once.operator.views import (
     Content,
@@ -17,6 +18,7 @@ from temporal_once.operator.views import (
     SubjectDetail,
     SubjectView,
 )
+from temporal_once.rules.subjects import SourceRules
 from temporal_once.store import inbox_views
 from temporal_once.store.database import Database
 from temporal_once.store.inbox_tables import findings, sources
@@ -93,6 +95,36 @@ class Subjects:
             lambda c: [entry for n in shown for entry in inbox_views.list_log(c, 1, n - 1)]
         )
         return [await self._with_data(Delivery, entry) for entry in entries]
+
+    async def refusals(
+        self, subject: SubjectView, claims: Sequence[Delivery]
+    ) -> dict[str, str | None]:
+        """For each claim: why it cannot be stored as the subject's state, or None."""
+        query = select(sources.c.rules).where(sources.c.name == subject.source)
+        stored = await self._database.read(lambda c: c.execute(query).scalar_one())
+        rules = msgspec.json.decode(stored, type=SourceRules)
+
+        def refusal(claim: Delivery) -> str | None:
+            if claim.subject != subject.subject:
+                return "It is about another subject."
+            if rules.deltas:
+                return "It is a delta, not a whole state."
+            if claim.version is not None and claim.version < (subject.version or claim.version):
+                return "A later version is stored."
+            return claim.data.unreadable if claim.data else None
+
+        return {str(claim.number): refusal(claim) for claim in claims}
+
+    async def claimed(
+        self, subject: SubjectView, history: Sequence[Entry], number: int
+    ) -> Snapshot:
+        claims = {claim.number: claim for claim in await self.claims(history)}
+        if number not in claims:
+            raise DecisionRefused(f"Delivery {number} is not among the claims: {list(claims)}.")
+        claim = claims[number]
+        if refusal := (await self.refusals(subject, [claim]))[str(number)]:
+            raise DecisionRefused(f"Delivery {number} cannot be stored. {refusal}")
+        return Snapshot(claim.state, claim.version, claim.data.value if claim.data else None)
 
     async def _with_data(self, kind: type[View], item: Subject | LogEntry | Finding) -> View:
         try:

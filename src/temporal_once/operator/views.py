@@ -35,6 +35,7 @@ class OperationView(_View):
     result_size: int
     created_at: datetime
     updated_at: datetime
+    under_review: bool
     unattended: bool
     """It is unsettled, and no sweeper has come for it long after it fell due."""
 
@@ -92,6 +93,7 @@ class OperationDetail(_View):
     operation: OperationView
     timeline: list[Entry]
     reviews: list[Review]
+    has_query: bool
     undo: OperationView | None = None
     payloads: dict[str, Content] = {}
     """If they were asked for: "request", "result" or "refusal", and "checkpoint NAME"."""
@@ -150,7 +152,7 @@ class ReviewDetail(_View):
     history: list[Entry]
     operation: OperationDetail | None = None
     refusals: dict[str, str | None] = {}
-    """For each resolution of an operation's open review: why it would be refused now, or None."""
+    """For each resolution, or each claim's number: why it would be refused now, or None."""
     result_shape: Any = None
     """The fields of a recent result of the same activity, as a pattern for "applied"."""
     subject: SubjectView | None = None
@@ -160,7 +162,7 @@ class ReviewDetail(_View):
 class Overview(_View):
     states: dict[State, int]
     estimated: bool
-    """The count of `succeeded` rests on PostgreSQL's statistics. The others are always exact."""
+    """The count of `succeeded` rests on a sample. The others are always exact."""
     open_reviews: int
     oldest_doubt_seconds: float
     outbox_messages: int

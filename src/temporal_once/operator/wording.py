@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from temporal_once.operator.views import Content, Delivery, Entry, FindingView
+from temporal_once.operator.views import Content, Delivery, Entry, FindingView, OperationDetail
 from temporal_once.rules.record import State
 
 STATES = {
@@ -21,11 +21,15 @@ STATES = {
 }
 RECHECKED = "A worker will ask the provider: at once if a workflow waits, else at the next sweep."
 REQUERIED = "A worker will run the source's status query, if it has one."
-SETTLED_ALREADY = "The operation is settled, so there is nothing to ask."
+NOTHING_TO_ASK = "There is nothing to ask: the operation is settled, or has no status query."
 NO_RECORD = (
-    "No operation matches. Values must match whole. Without a record, no guarded attempt was "
-    "made, unless the record was purged or lost in a restore."
+    "No operation matches. Values must match whole, and in case. A record is also missing once it "
+    "has been purged, or after a restore."
 )
+_CONTRARY_EVIDENCE = {
+    "late_effect": "It may have been applied after it was closed as not applied.",
+    "second_effect": "It may have been applied twice.",
+}
 
 _LOOK_UP = "Look the operation up at the provider, by its reference, and say what you found."
 ADVICE = {
@@ -83,7 +87,7 @@ _EVENTS = {
     "acknowledged": "A person acknowledged the review",
     "reopened": "A person reopened it",
 }
-_REASONS = {
+REASONS = {
     "repeat": "The same id and content came before.",
     "id_conflict": "Its id came before, with other content.",
     "version_conflict": "Its version came before, with other content.",
@@ -115,6 +119,20 @@ class Step(NamedTuple):
     evidence: Content | None
 
 
+def contrary_evidence(detail: OperationDetail) -> list[str]:
+    """Evidence against the state, which late evidence never overwrites."""
+    return [
+        f"{_CONTRARY_EVIDENCE[review.kind]} See review {review.id}."
+        for review in detail.reviews
+        if review.kind in _CONTRARY_EVIDENCE and review.resolution != "resolved_applied"
+    ]
+
+
+def verdict(detail: OperationDetail) -> str:
+    """The answer to "did it happen?"."""
+    return " ".join(contrary_evidence(detail)) or STATES[detail.operation.state]
+
+
 def steps(timeline: Iterable[Entry]) -> list[Step]:
     found = []
     for (event, state, detail, evidence), run in groupby(
@@ -129,7 +147,7 @@ def steps(timeline: Iterable[Entry]) -> list[Step]:
 
 def why(line: Delivery | FindingView) -> str:
     if isinstance(line, Delivery):
-        return _REASONS.get(line.reason, line.reason)
+        return REASONS.get(line.reason, line.reason)
     text = f"{line.decided_by or 'The status query'} {_FINDINGS.get(line.outcome, line.outcome)}"
     return f"{text} Reason: {line.reason}" if line.reason else text
 

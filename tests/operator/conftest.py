@@ -1,0 +1,43 @@
+import asyncio
+import json
+import os
+
+import pytest
+from click.testing import CliRunner
+
+from temporal_once.cli import main
+from tests.operator.scene import Scene
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_outside(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("TEMPORAL_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "temporal.toml"))
+
+
+@pytest.fixture
+def scene(sqlite_url):
+    return Scene(sqlite_url)
+
+
+@pytest.fixture
+def scene_on_each(database_url):
+    return Scene(database_url)
+
+
+@pytest.fixture
+def cli(scene):
+    """Runs a command, checks its exit status, and returns its output. --json is parsed."""
+
+    async def run(*words, status=0, db=scene.url):
+        words = [str(word) for word in words]
+        result = await asyncio.to_thread(
+            CliRunner().invoke, main, words, env={"TEMPORAL_ONCE_DB": db}, catch_exceptions=False
+        )
+        assert result.exit_code == status, result.output
+        if "--json" in words:
+            return [json.loads(line) for line in result.stdout.splitlines()]
+        return result.output
+
+    return run
