@@ -1,0 +1,1 @@
+"""Benchmarks. Each figure is a ratio or a time from one run: `python -m benchmarks`."""

@@ -1,0 +1,134 @@
+"""Other ways to guard a call, each set up as its docs advise."""
+
+import hashlib
+import subprocess
+import tempfile
+import time
+import warnings
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import psycopg
+import redis
+from aws_lambda_powertools.utilities.idempotency import IdempotencyConfig, idempotent_function
+from aws_lambda_powertools.utilities.idempotency.persistence.cache import CachePersistenceLayer
+from dbos import DBOS, SetWorkflowID
+from exactly_once import Store, once
+
+from benchmarks.ours import Ours
+from benchmarks.workload import Charge, Contender, in_tasks, in_threads, receipt_for
+from temporal_once.store import statements
+from tests.support.waiting import free_port
+
+
+def key(request: Charge) -> str:
+    return f"{request.tenant}:{request.order_id}"
+
+
+def fingerprint(request: Charge) -> str:
+    return hashlib.sha256(request.model_dump_json().encode()).hexdigest()
+
+
+def charge(request: Any) -> dict[str, Any]:
+    return receipt_for(request).model_dump()
+
+
+@asynccontextmanager
+async def exactly_once(url: str) -> AsyncIterator[dict[str, Contender]]:
+    is_sqlite = url.startswith("sqlite:")
+    store = Store.sqlite(url.removeprefix("sqlite:///")) if is_sqlite else Store.postgres(url)
+    guard = once(store, key=key, fingerprint=fingerprint, lease_ttl=30)
+
+    async def charge_async(request: Charge) -> dict[str, Any]:
+        return charge(request)
+
+    yield {
+        "exactly-once sync": in_threads(guard(charge)),
+        "exactly-once async": in_tasks(guard(charge_async)),
+    }
+    await store.aclose()
+    store.close()
+
+
+@contextmanager
+def dbos(url: str) -> Iterator[Contender]:
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+    workflow = DBOS.workflow()(charge)
+    DBOS.launch()
+
+    def call(request: Charge) -> None:
+        with SetWorkflowID(key(request)):
+            workflow(request)
+
+    yield in_threads(call)
+    DBOS.destroy(destroy_registry=True)
+
+
+@contextmanager
+def powertools() -> Iterator[Contender]:
+    port = free_port()
+    durable = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--dir", folder]
+        server = subprocess.Popen([*command, *durable], stdout=subprocess.DEVNULL)
+        client = redis.Redis("127.0.0.1", port, decode_responses=True)
+        try:
+            while server.poll() is None:
+                with suppress(redis.ConnectionError):
+                    if client.ping():
+                        break
+                time.sleep(0.05)
+            warnings.filterwarnings("ignore", "Couldn't determine the remaining time")
+
+            @idempotent_function(
+                data_keyword_argument="request",
+                persistence_store=CachePersistenceLayer(client=client),
+                config=IdempotencyConfig(
+                    event_key_jmespath="[tenant, order_id]", payload_validation_jmespath="amount"
+                ),
+            )
+            def guarded(request: Charge) -> dict[str, Any]:
+                return charge(request)
+
+            yield in_threads(lambda request: guarded(request=request))
+        finally:
+            server.kill()
+            server.wait()
+
+
+@asynccontextmanager
+async def floor(url: str, ours: Ours) -> AsyncIterator[Contender]:
+    """Our own two statements, on the bare driver, for rows that cost nothing to make."""
+    from sqlalchemy.dialects.postgresql.psycopg import dialect
+
+    from temporal_once.store.writing import as_json
+
+    changes: list[Any] = []
+    write = ours.store.write
+    ours.store.write = lambda change: changes.append(change) or write(change)
+    sample = Charge(tenant="shop", order_id="order-000000000000000000", amount=1)
+    await ours.call(sample)
+    del ours.store.write
+    steps = [
+        (str(statement.compile(dialect=dialect())), as_json([change])[1:-1])
+        for statement, change in zip(
+            (statements.POSTGRES_INSERT, statements.POSTGRES_UPDATE), changes, strict=True
+        )
+    ]
+    id = changes[0].record.id
+
+    async def contender(requests: Sequence[Charge], callers: int) -> None:
+        for start in range(0, len(requests), callers):
+            batch = [(r.order_id, fingerprint(r)[:32]) for r in requests[start : start + callers]]
+            for sql, row in steps:
+                rows = (
+                    row.replace(id, new).replace(sample.order_id, order) for order, new in batch
+                )
+                written = connection.execute(sql, {"batch": f"[{','.join(rows)}]"}, prepare=True)
+                assert written.rowcount == len(batch)
+
+    with psycopg.connect(
+        url, autocommit=True, options="-c enable_seqscan=off -c jit=off"
+    ) as connection:
+        yield contender

@@ -1,0 +1,1 @@
+"""Two workflows that differ only in their imports, which the sandbox repeats for every run."""

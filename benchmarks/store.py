@@ -1,0 +1,58 @@
+"""The guard against its peers, on one database server, in alternating rounds."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+import psycopg
+
+from benchmarks import peers
+from benchmarks.operator import seed
+from benchmarks.ours import ours
+from benchmarks.workload import Contender, alternate, in_tasks, ratio, summary
+
+OURS = "temporal-once"
+NewDatabase = Callable[[], str]
+
+
+def report(rates: dict[str, list[float]], *over: str) -> dict[str, Any]:
+    over = over or ("exactly-once sync", "exactly-once async")
+    return {
+        "ratio": ratio(rates[OURS], *(rates[name] for name in over)),
+        "calls_per_second": {name: summary(values) for name, values in rates.items()},
+    }
+
+
+async def against_peers(postgres: NewDatabase, sqlite: NewDatabase, rounds: int) -> dict[str, Any]:
+    async with AsyncExitStack() as stack:
+
+        async def pair(new_database: NewDatabase) -> dict[str, Contender]:
+            guard = await stack.enter_async_context(ours(new_database()))
+            peer = await stack.enter_async_context(peers.exactly_once(new_database()))
+            return {OURS: in_tasks(guard.call), **peer}
+
+        on_postgres, on_sqlite, bare = await pair(postgres), await pair(sqlite), postgres()
+        others = {
+            "DBOS": stack.enter_context(peers.dbos(postgres())),
+            "Powertools on Redis": stack.enter_context(peers.powertools()),
+            "bare driver": await stack.enter_async_context(
+                peers.floor(bare, await stack.enter_async_context(ours(bare)))
+            ),
+        }
+        return {
+            "postgres_64": report(await alternate(on_postgres | others, 64, rounds, 1.5)),
+            "postgres_1": report(await alternate(on_postgres | others, 1, rounds, 1)),
+            "replay_64": report(await alternate(on_postgres, 64, rounds, 1, repeats=True)),
+            "sqlite_64": report(await alternate(on_sqlite, 64, rounds, 1)),
+            "sqlite_1": report(await alternate(on_sqlite, 1, rounds, 0.5)),
+        }
+
+
+async def large_table(postgres: NewDatabase, rounds: int, records: int) -> dict[str, Any]:
+    large = postgres()
+    await seed(large, records)
+    with psycopg.connect(large, autocommit=True) as connection:
+        connection.execute("CHECKPOINT")  # or the rounds would pay for writing the seed out
+    async with ours(large) as full, ours(postgres()) as empty:
+        contenders = {OURS: in_tasks(full.call), "empty": in_tasks(empty.call)}
+        return {"large_table": report(await alternate(contenders, 64, rounds, 2), "empty")}
