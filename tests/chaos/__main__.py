@@ -31,15 +31,16 @@ def figures(outcome):
         "Workflows cancelled": faults["cancel"] + faults["cancel_workflow"],
         "Workflows terminated": faults["terminate"],
         "Provider calls faulted": of(CALL_FAULTS, "calls"),
-        "Effects in the ledger": verdict.effects,
+        "Effects in the ledger": verdict.effects.total(),
         "Doubled effects": verdict.count("doubled"),
-        "Lost effects": verdict.count("lost"),
-        "Wrong totals of money or stock": verdict.count("unbalanced", "stock"),
     }
     if doubts:
         rows |= {
+            "Lost effects": verdict.count("lost"),
+            "Wrong totals of money or stock": verdict.count("unbalanced", "stock"),
             "Orders stuck without a review": verdict.count("stuck"),
             "Orders delivered": verdict.endings["delivered"],
+            "Refunds": verdict.effects["refund"],
             "Receivers killed": faults["kill_receiver"],
             "Look-ups faulted": of(["look_up_error"], "look_ups"),
             "Webhooks disordered": of(WEBHOOK_FAULTS, "webhooks"),

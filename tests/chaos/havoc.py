@@ -22,8 +22,15 @@ class TemporalServer:
     """A dev server that comes back on its port, with its database file."""
 
     def __init__(self, folder):
-        file = str(folder / "temporal.db")
-        self._options = {"port": free_port(), "dev_server_database_filename": file}
+        self._options = {
+            "port": free_port(),
+            "dev_server_database_filename": str(folder / "temporal.db"),
+            # Commits survive the server's kill without waiting for the disk, which is not killed.
+            "dev_server_extra_args": [
+                "--sqlite-pragma=journal_mode=wal",
+                "--sqlite-pragma=synchronous=normal",
+            ],
+        }
         self._running = contextlib.AsyncExitStack()
 
     async def start(self):

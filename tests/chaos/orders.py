@@ -30,6 +30,7 @@ MEDDLING = {
     ("terminate",): 2,
 }
 DECLINE_RATE = 0.03
+REFUSAL_RATE = 0.05
 # Generous: an order that meets several outages in a row is slow, and not stuck.
 STUCK_AFTER = 240
 
@@ -40,11 +41,13 @@ class Story:
     meddling: tuple[str, ...] = ()
     pause: float = 0  # before each piece of meddling
     reset_to: float = 0  # as a share of the history so far
+    carrier_refuses: bool = False  # after the capture, so that there is a refund
 
     @property
     def endings(self):
         """The stages at which the order may come to rest."""
-        paid = "failed" if self.order.card == DECLINED_CARD else "delivered"
+        doomed = self.carrier_refuses or self.order.card == DECLINED_CARD
+        paid = "failed" if doomed else "delivered"
         if "terminate" in self.meddling:
             return {paid, "cancelled", "shipped"}  # settling an order does not track its parcel
         return {paid, "cancelled"} if set(self.meddling) - {"reset"} else {paid}
@@ -58,7 +61,8 @@ def stories(count, seed):
         goods = {sku: dice.randint(1, 3) for sku in dice.sample(SKUS, dice.randint(1, 2))}
         card = DECLINED_CARD if dice.random() < DECLINE_RATE else "tok_visa"
         order = an_order(f"order-{number + 1}", goods, card=card)
-        yield Story(order, meddling[number], 6 * dice.random() ** 2, dice.random())
+        pause, reset_to = 6 * dice.random() ** 2, dice.random()
+        yield Story(order, meddling[number], pause, reset_to, dice.random() < REFUSAL_RATE)
 
 
 class Customers:
@@ -74,6 +78,8 @@ class Customers:
         """Place the order, meddle, and wait for its end. One that never ends gets no status."""
         order = story.order.id
         self.submitted += 1
+        if story.carrier_refuses:
+            await self._rig.sandbox.fault("decline", "dispatch", order)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STUCK_AFTER):
                 await through_outages(self._rig.submit, story.order, **TERMS)

@@ -63,15 +63,15 @@ def test_an_order_that_has_not_ended_needs_a_review_of_what_holds_it_up():
     ],
 )
 def test_a_run_needs_doubts_and_99_percent_of_them_settled(doubts, passes):
-    assert (not Verdict(0, Counter(), [], doubts).failures()) is passes
+    assert (not Verdict(Counter(), Counter(), [], doubts).failures()) is passes
 
 
 def test_a_double_fails_the_guarded_run_and_is_required_of_the_other():
     double = [Finding("doubled", "order-1", "2 x capture")]
 
-    assert Verdict(2, Counter(), double, Doubts(settled=1)).failures()
-    assert not Verdict(2, Counter(), double).failures()
-    assert Verdict(1, Counter(), []).failures()
+    assert Verdict(Counter(), Counter(), double, Doubts(settled=1)).failures()
+    assert not Verdict(Counter(), Counter(), double).failures()
+    assert Verdict(Counter(), Counter(), []).failures()
 
 
 def test_the_seed_fixes_the_orders_and_the_smallest_run_has_all_meddling():

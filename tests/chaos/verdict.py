@@ -37,7 +37,7 @@ class Doubts:
 
 @dataclass
 class Verdict:
-    effects: int
+    effects: Counter  # by kind
     endings: Counter
     findings: list[Finding]
     doubts: Doubts | None = None  # None without the guard
@@ -107,7 +107,7 @@ async def judge(deployment, stories, statuses, crashes):
     for story in stories:
         findings += findings_for(story, books.accounts[story.order.id])
     return Verdict(
-        sum(len(account.effects) for account in books.accounts.values()),
+        Counter(entry.kind for account in books.accounts.values() for entry in account.effects),
         Counter(status.stage if status.closed else "not ended" for status in statuses.values()),
         findings,
         await read_doubts(deployment) if deployment.guarded else None,
