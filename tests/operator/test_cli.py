@@ -155,6 +155,19 @@ async def test_reopen_lets_a_declined_charge_through(cli, scene):
     assert scene.shop.effects("charge", "1") == [reopened["reference"]]
 
 
+async def test_recheck_has_the_sweeper_ask_before_its_time(cli, scene, client, task_queue):
+    await scene.attempt("charge", "1", "lose reply")
+    scene.sql(f"UPDATE once_operations SET task_queue = '{task_queue}', check_at = check_at + 3600")
+    await cli("operations", "recheck", (await scene.find("charge", "1")).id)
+    plugins = [OncePlugin(scene.url, sweep_every=timedelta(seconds=1))]
+    async with (
+        Worker(client, task_queue=task_queue, activities=[scene.shop.charge], plugins=plugins),
+        scene.operator() as operator,
+    ):
+        await eventually(lambda: operator.operations(state="succeeded"), every=0.2)
+    assert len(scene.shop.effects("charge", "1")) == 1
+
+
 async def test_providers_text_cannot_drive_the_terminal(cli, scene):
     of_operation = await scene.ambiguous(HOSTILE, HOSTILE)
     of_subject = await scene.conflict(HOSTILE, second=HOSTILE)
