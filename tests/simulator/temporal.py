@@ -38,7 +38,7 @@ class Temporal:
         await asyncio.sleep(self._world.moment())
         return gone
 
-    def watch(self, record, workflow_id):
+    async def watch(self, record, namespace, workflow_id):
         if self._world.database.records[record.id].revision != record.revision:
             return False
         self._watchers[record.id][workflow_id] = None
@@ -90,7 +90,7 @@ class Workflow:
             worker = await world.any_worker()
             attempt = Attempt(worker, self._id, world.operations[self.operation], timeout)
             if question:
-                work = partial(attempt.status, **question)
+                work = partial(attempt.status, question, world.now - scheduled_at)
             else:
                 work = partial(attempt.send, number, world.now - scheduled_at)
             outcome = await self._outcome(attempt, work, timeout)

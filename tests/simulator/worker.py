@@ -1,18 +1,20 @@
 """A worker process with a real guard, and the attempts that it runs."""
 
 import asyncio
+from dataclasses import replace
 from datetime import timedelta
 
 from sqlalchemy.util import greenlet_spawn
 from temporalio.common import RawValue
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError, CancelledError
+from temporalio.testing import ActivityEnvironment
 
 from temporal_once.guard.call import Call, Replay
 from temporal_once.guard.guard import Guard
 from temporal_once.guard.metrics import Metrics
-from temporal_once.rules import proof
 from temporal_once.store.sealing import Origin
+from temporal_once.temporal.status import status_activity_for
 from temporal_once.workflow.protocol import Verdict
 from tests.simulator.activities import ORDER, current_attempt
 from tests.simulator.history import Report
@@ -21,6 +23,7 @@ from tests.simulator.plan import ABSENT_AFTER, LEASE, STALL, WINDOW
 from tests.simulator.store import Connection
 
 _METRICS = Metrics()
+_INFO = replace(ActivityEnvironment.default_info(), task_queue="orders")
 
 
 class Worker(Process):
@@ -93,18 +96,16 @@ class Attempt:
         result = await self.worker.guard.run(self._operation, call)
         return result.value() if isinstance(result, Replay) else result
 
-    async def status(self, may_send):
-        operation = self._operation
-        found = await self.worker.guard.check(operation, self._origin, [ORDER], may_send=may_send)
-        if isinstance(found, Replay):
-            return found
-        if not found.must_wait:
-            return Verdict("send")
-        record = found.record
-        pause = proof.pause_before_asking(record, operation.policy)
-        if not self._world.temporal.watch(record, self._origin.workflow_id):
-            pause = min(pause, proof.SHORTEST_PAUSE)
-        return Verdict("wait", record.id, pause)
+    async def status(self, question, age):
+        """The real status activity, as `execute` schedules it."""
+        current_attempt.set(self)
+        self.info = replace(
+            _INFO,
+            workflow_id=self._origin.workflow_id,
+            started_time=_INFO.scheduled_time + timedelta(seconds=age),
+        )
+        status = status_activity_for(self.worker.guard, self._world.temporal, self._operation)
+        return await status(question, ORDER)
 
     async def _reported(self, work):
         """Even what Temporal no longer waits for is judged: it could have been the last word."""
@@ -115,13 +116,15 @@ class Attempt:
             result = await work()
         except (ApplicationError, CancelledError) as error:
             result, report.error = error, type(error).__name__
-        world.log(*who, "ends with", report.error or type(result).__name__)
-        if isinstance(result, Verdict):
-            return result.as_result()
-        if isinstance(result, Replay):
-            report.result, result = result.value(), RawValue(result.payload)
+        verdict = isinstance(result, RawValue) and Verdict.within(result)
+        if verdict:
+            world.log(*who, "says:", verdict.next)
+            return result
+        if isinstance(result, RawValue):
+            report.result = DataConverter.default.payload_converter.from_payload(result.payload)
         elif report.error is None:
             report.result = result
+        world.log(*who, "ends with", report.error or report.result)
         world.history.reports.append(report)
         return result
 
@@ -156,3 +159,13 @@ class Attempt:
         """A thread meets its cancellation only when a blocking call returns."""
         if self._interrupted:
             raise CancelledError
+
+
+class ActivityApi:
+    """Stands in for `temporalio.activity`, as far as the status activity uses it."""
+
+    def defn(self, name):
+        return lambda function: function
+
+    def info(self):
+        return current_attempt.get().info

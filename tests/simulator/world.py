@@ -12,6 +12,7 @@ from unittest import mock
 from temporal_once import StoreUnavailable
 from temporal_once.guard import sweeping
 from temporal_once.rules.record import SETTLED
+from temporal_once.temporal import status
 from temporal_once.workflow import executing
 from tests.simulator import checks
 from tests.simulator.activities import operations_for
@@ -22,7 +23,7 @@ from tests.simulator.plan import LEASE, SWEEP_EVERY, TIME_TO_SETTLE, Plan
 from tests.simulator.provider import Provider
 from tests.simulator.store import Database
 from tests.simulator.temporal import Temporal, WorkflowApi
-from tests.simulator.worker import Worker
+from tests.simulator.worker import ActivityApi, Worker
 
 
 def simulate(seeds, *, past_limit=False):
@@ -38,6 +39,7 @@ def _simulated_surroundings():
     logger = logging.getLogger("temporal_once")
     with (
         mock.patch.object(executing, "workflow", WorkflowApi()),
+        mock.patch.object(status, "activity", ActivityApi()),
         mock.patch.object(logger, "disabled", True),
     ):
         yield
