@@ -33,7 +33,19 @@ def _mailbox(address: str) -> str:
     return address
 
 
+def _prose(text: str) -> str:
+    """One spelling for typed text, so that a file saved another way holds the same order."""
+    if not text.strip():
+        raise ValueError("it is blank")
+    if control := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]", text):
+        raise ValueError(f"remove the control character {control[0]!a}")
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())
+
+
+Prose = Annotated[str, Field(max_length=500), AfterValidator(_prose)]
 Identifier = Annotated[str, AfterValidator(_identifier)]
+OrderId = Annotated[Identifier, Field(description="The order's id, chosen by the shop's caller")]
+ReturnId = Annotated[Identifier, Field(description="The return's id within the order")]
 Card = Annotated[str, AfterValidator(_token)]
 Quantity = Annotated[int, Field(ge=1, le=MAX_QUANTITY)]
 Goods = dict[str, int]  # quantity by SKU
@@ -66,18 +78,13 @@ class AttendeeList(Model):
 class Order(Model):
     """Goods for an address, or tickets for a list of attendees."""
 
-    id: Identifier
+    id: OrderId
     email: Annotated[str, AfterValidator(_mailbox)]
     card: Card
     currency: Currency
     lines: list[Line] = Field(min_length=1, max_length=MAX_LINES)
-    address: str | None = Field(default=None, min_length=1, max_length=500)
+    address: Prose | None = None
     attendees: AttendeeList | None = None
-
-    @field_validator("address")
-    @classmethod
-    def _composed(cls, address: str | None) -> str | None:
-        return address and unicodedata.normalize("NFC", address.strip())
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -105,8 +112,8 @@ class Order(Model):
 class ParcelId(Model):
     """The part of an order that is paid for and sent together."""
 
-    order_id: str
-    parcel: int
+    order_id: OrderId
+    parcel: int = Field(description="The parcel's number within the order")
 
     @property
     def item(self) -> str:

@@ -1,16 +1,24 @@
 """Exact amounts. No float ever holds money, and nothing is rounded."""
 
+import re
 from decimal import Decimal
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 # The ISO 4217 currencies that do not have two decimal places.
 _WHOLE = "BIF CLP DJF GNF ISK JPY KMF KRW PYG RWF UGX VND VUV XAF XOF XPF"
 _THOUSANDTHS = "BHD IQD JOD KWD LYD OMR TND"
 DECIMAL_PLACES = dict.fromkeys(_WHOLE.split(), 0) | dict.fromkeys(_THOUSANDTHS.split(), 3)
 
-Currency = Annotated[str, Field(pattern=r"^[A-Z]{3}$")]
+
+def _code(currency: str) -> str:
+    if not re.fullmatch(r"[A-Za-z]{3}", currency.strip()):
+        raise ValueError("give a three-letter ISO 4217 code, such as EUR")
+    return currency.strip().upper()
+
+
+Currency = Annotated[str, AfterValidator(_code)]
 
 
 def exact(amount: Decimal, currency: str) -> Decimal:

@@ -7,9 +7,10 @@ Each parcel has one authorisation and one full capture, which any card provider 
 
 from typing import Protocol
 
+from pydantic import Field
 from temporalio import activity
 
-from activities.models import Confirmation, Model, ParcelId
+from activities.models import Confirmation, Model, OrderId, ParcelId, ReturnId
 from activities.money import Money
 from temporal_once.inbox import Source
 
@@ -17,7 +18,7 @@ from temporal_once.inbox import Source
 class AttemptId(ParcelId):
     """A decline replays for ever, so the next card is a new attempt, with a new key."""
 
-    attempt: int
+    attempt: int = Field(description="Which of the order's cards is tried")
 
     @property
     def item(self) -> str:
@@ -38,8 +39,8 @@ class Capture(ParcelId):
 
 
 class PartialRefund(Model):
-    order_id: str
-    return_id: str
+    order_id: OrderId
+    return_id: ReturnId
     payment_id: str
     price: Money
 

@@ -5,19 +5,19 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from temporalio import activity
 
 from activities.database import movements
-from activities.models import Identifier, Model, Quantity
+from activities.models import Identifier, Model, OrderId, Quantity, ReturnId
 from activities.stock import move
 from temporal_once import Declined, current_operation, guarded
 
 
 class Return(Model):
-    id: Identifier
+    id: ReturnId
     sku: Identifier
     quantity: Quantity
 
 
 class ReturnClaim(Return):
-    order_id: str
+    order_id: OrderId
     shipped: int
 
 

@@ -3,12 +3,13 @@
 import hashlib
 import json
 
+from pydantic import Field
 from sqlalchemy import select, text
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from temporalio import activity
 
 from activities.database import attendees
-from activities.models import AttendeeList, Confirmation, Model
+from activities.models import AttendeeList, Confirmation, Model, OrderId
 from activities.provider import ABSENT_AFTER, Answer, Provider
 from temporal_once import NotSent, current_operation, guarded, status_query
 
@@ -18,8 +19,8 @@ BATCH_KEY = ("order_id", "batch")
 
 
 class BatchId(Model):
-    order_id: str
-    batch: int
+    order_id: OrderId
+    batch: int = Field(description="The batch's number within the order")
 
     @property
     def item(self) -> str:

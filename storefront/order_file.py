@@ -6,16 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Annotated, Any, BinaryIO
+from typing import Any, BinaryIO
 
-from pydantic import Field, StringConstraints, ValidationError
+from pydantic import Field, ValidationError
 
-from activities.models import MAX_QUANTITY, Model, Order
+from activities.models import MAX_QUANTITY, Model, Order, Prose
 from activities.tickets import reference_to
 
 MAX_BYTES = 64 * 1024 * 1024
 SPACE = re.compile(r"\s*")
-Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 
 
 class InvalidOrders(Exception):
@@ -25,7 +24,7 @@ class InvalidOrders(Exception):
 
 
 class _Guests(Model):
-    attendees: list[Name] = Field(min_length=1, max_length=MAX_QUANTITY)
+    attendees: list[Prose] = Field(min_length=1, max_length=MAX_QUANTITY)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ with workflow.unsafe.imports_passed_through():
     from temporal_once import Declined, Undone, Voided
     from temporal_once.workflow import Saga, Watch, execute, failed_with, watch
     from workflows.state import MAX_CARDS, Fulfilment, ParcelStatus
-    from workflows.steps import STEP, cause_of
+    from workflows.steps import STEP, cause_of, stop
 
 
 class Parcel:
@@ -178,9 +178,7 @@ class Parcel:
             preparing = asyncio.create_task(self.prepare_or_fail())
             await workflow.wait_condition(lambda: preparing.done() or bool(status.cancellation))
             # A step in flight may still take effect. Its undo finds out, and waits if it must.
-            preparing.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await preparing
+            await stop(preparing)
             status.verifying = False
             if not status.cancellation:
                 return preparing.result()

@@ -1,6 +1,7 @@
 """How the order's steps are run."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine
 from datetime import timedelta
 from typing import Any, TypedDict, TypeVar
@@ -28,6 +29,13 @@ def cause_of(error: ActivityError) -> ApplicationError:
     return (
         error.cause if isinstance(error.cause, ApplicationError) else ApplicationError(str(error))
     )
+
+
+async def stop(task: asyncio.Task[Any]) -> None:
+    """One `cancel` may not do: a timed wait that ends at the same moment swallows it."""
+    while task.cancel():
+        with contextlib.suppress(TimeoutError):
+            await workflow.wait_condition(task.done, timeout=timedelta(seconds=1))
 
 
 async def hold_off_cancellation(work: Coroutine[Any, Any, T], on_cancel: Callable[[], None]) -> T:

@@ -12,6 +12,7 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
+from shop import main
 from storefront.stack import APP, free_port, isolated
 from temporal_once.cli.app import init
 from tests.app.rig import an_order
@@ -33,10 +34,14 @@ async def run(environment, *arguments, cwd=APP):
 
 
 async def test_orders_are_submitted_watched_cancelled_and_returned(rig, tmp_path):
+    runner = CliRunner(
+        env=dict.fromkeys(os.environ) | rig.deployment.environment, catch_exceptions=False
+    )
+
     async def shop(command, status=0):
-        exit_status, output = await run(rig.deployment.environment, "shop.py", *command.split())
-        assert exit_status == status, output
-        return output
+        result = await asyncio.to_thread(runner.invoke, main, command.split())
+        assert result.exit_code == status, result.output
+        return result.output
 
     file = tmp_path / "orders.jsonl"
     orders = [an_order("B", card="tok_declined"), an_order("C", {"vase": 1})]

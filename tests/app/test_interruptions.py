@@ -1,5 +1,6 @@
 """Whatever happens to an order, and whenever, money, stock and labels agree in the end."""
 
+import asyncio
 import contextlib
 import signal
 
@@ -9,7 +10,7 @@ from temporalio.service import RPCError
 
 from activities.returns import Return
 from storefront.client import Refused
-from tests.app.rig import SHIPPED_ONCE, an_order, replay, together
+from tests.app.rig import HOUR, SHIPPED_ONCE, an_order, replay, together
 from tests.support.waiting import eventually
 
 BEFORE_SHIPPING = ["stock", "card", "authorisation", "label", "capture"]
@@ -168,6 +169,21 @@ async def test_a_cancellation_that_overtakes_the_charge_refunds_it_once(rig):
     money = [e.kind for e in await rig.sandbox.ledger("A") if e.kind in ("capture", "refund")]
     assert money == ["capture", "refund"]
     await rig.assert_books_balance()
+
+
+async def test_a_cancellation_is_not_lost_when_it_arrives_together_with_a_card(rig):
+    await rig.submit(an_order("A", card="tok_declined"))
+    await rig.at("A", "awaiting_card")
+    await rig.sandbox.fault("pending", "authorisation", "A", delay=HOUR)
+    await rig.deployment.workers[0].stop()
+
+    # With no worker, both updates wait for the same workflow task.
+    updates = [asyncio.create_task(rig.shop.add_card("A", "tok_visa"))]
+    await rig.shop.handle("A").describe()
+    updates.append(asyncio.create_task(rig.shop.cancel("A")))
+    await rig.deployment.start_worker()
+    await rig.until("A", lambda status: not status.parcels[0].cancellable)
+    await asyncio.gather(*updates, return_exceptions=True)
 
 
 async def test_a_killed_workers_charge_is_adopted_and_a_stopped_worker_finishes(rig):

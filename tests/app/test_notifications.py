@@ -1,6 +1,7 @@
 """Orders advance on webhooks, however those arrive. Polling is set too slow to help them."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -25,6 +26,9 @@ async def inbox(rig):
 async def test_disordered_webhooks_never_corrupt_an_order(rig, inbox):
     async def decisions(subject):
         return [entry.decision for entry in await inbox.log(subject=subject)]
+
+    async def has_logged(subject, count):
+        return len(await decisions(subject)) == count
 
     async def decided(subject, expected):
         async def logged():
@@ -52,7 +56,7 @@ async def test_disordered_webhooks_never_corrupt_an_order(rig, inbox):
         await rig.submit("both", poll_every=HOUR)
         await rig.ended("both")
         assert await rig.effects("both") == SHIPPED_ONCE
-        assert len(await decisions("both/capture/parcel-1")) == 2
+        await eventually(partial(has_logged, "both/capture/parcel-1", 2), every=0.3)
 
     async def paid_after_cancellation():
         await rig.sandbox.fault("pending", "capture", "late", delay=HOUR)

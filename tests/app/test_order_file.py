@@ -34,7 +34,7 @@ def read(data):
         "\n" + JSON_LINES.replace("\n", "\r\n\r\n") + "\r\n",
         codecs.BOM_UTF8 + JSON_LINES.encode(),
         JSON_LINES.encode("utf-16"),
-        JSON_LINES.replace("É", "E\u0301").replace("19.99", '"19.990"'),
+        JSON_LINES.replace("É", "E\u0301").replace("19.99", '"19.990"').replace("EUR", "eur "),
     ],
     ids=["array", "windows", "bom", "utf-16", "respelt"],
 )
@@ -57,6 +57,8 @@ def test_a_file_means_the_same_however_it_was_saved(saved):
         ({"card": "4242424242424242"}, "card: give the provider's token"),
         ({"email": "ada@example.com\nBcc: eve@example.com"}, "email"),
         ({"id": "../B"}, "id"),
+        ({"currency": "€"}, "currency: give a three-letter"),
+        ({"address": "Quay\0"}, "address: remove the control character '\\x00'"),
         ({"adress\x1b[2J": "x"}, "'adress\\x1b[2J': Extra inputs"),
         ({"address": None}, "give either an address"),
         ({"address": None, "attendees": ["Ada"]}, "lines: tickets take one line of quantity 1"),
@@ -89,6 +91,14 @@ def test_an_invalid_order_is_named_by_line_and_field(change, problem):
 def test_a_broken_file_is_refused_whole(data, problem):
     with pytest.raises(InvalidOrders, match=problem):
         read(data)
+
+
+def test_an_attendee_list_is_the_same_however_its_accents_are_composed():
+    first, second = (
+        read(json.dumps(ORDER | {"address": None, "attendees": ["Ada", name]}))
+        for name in ("Zo\u00eb", "Zoe\u0308 ")
+    )
+    assert first == second
 
 
 def test_an_oversized_file_is_refused(monkeypatch):

@@ -13,8 +13,7 @@ from temporalio.service import RPCError
 
 from activities.returns import Return
 from storefront.client import Refused
-from temporal_once import DecisionRefused
-from temporal_once.operator import Operator
+from temporal_once.operator import DecisionRefused, Operator
 from tests.app.rig import HOUR, SHIPPED_ONCE, an_order, short_terms, together
 from tests.support.waiting import eventually
 from workflows.order import FulfilOrder

@@ -57,7 +57,9 @@ async def record(rig):
 
 
 def without_machine_details(fields):
-    return {k: v for k, v in fields.items() if k not in ("identity", "stackTrace", "taskQueue")}
+    if "normalName" in fields:  # a sticky task queue, which is named after the host
+        return {"name": fields["normalName"]}
+    return {name: value for name, value in fields.items() if name not in ("identity", "stackTrace")}
 
 
 async def main():
