@@ -176,11 +176,26 @@ class Checkout:
                 raise ApplicationError("out of tea")
 
 
+@workflow.defn
+class Impatient:
+    @workflow.signal
+    def give_up(self):
+        self.mailing.cancel()
+
+    @workflow.run
+    async def run(self, payment: Payment) -> bool:
+        self.mailing = asyncio.create_task(
+            execute(Payments.mail, payment, start_to_close_timeout=TIMEOUT)
+        )
+        await workflow.wait_condition(self.mailing.done)
+        return self.mailing.cancelled()
+
+
 def worker(client, task_queue, payments, **options):
     return Worker(
         client,
         task_queue=task_queue,
-        workflows=[Pay, Checkout],
+        workflows=[Pay, Checkout, Impatient],
         activities=payments.activities,
         activity_executor=ThreadPoolExecutor(100),
         # With no cache every task replays, so any nondeterminism shows.

@@ -9,7 +9,7 @@ from temporalio.worker import Replayer
 from temporal_once import Declined, NothingToUndo, OncePlugin, RequestMismatch, Voided
 from temporal_once.workflow import failed_with
 from tests.plugin.conftest import activities_in
-from tests.plugin.shop import Checkout, Pay, Payment, Plan, Receipt
+from tests.plugin.shop import Checkout, Impatient, Pay, Payment, Plan, Receipt, worker
 from tests.support.codec import encrypting, everything_in
 from tests.support.waiting import eventually
 
@@ -65,6 +65,23 @@ async def test_a_resolved_review_wakes_the_workflow(stage):
     await operator.resolve(review.id, "applied", result={"id": "by hand"}, **signed)
     assert await handle.result() == Receipt("by hand")  # its own timer is an hour away
     assert await stage.effects() == ["email"]
+
+
+async def test_a_cancellation_that_comes_with_a_wake_up_is_not_swallowed(stage):
+    async def is_waiting():
+        events = (await handle.fetch_history()).events
+        return events[-1].HasField("timer_started_event_attributes")
+
+    await stage.sandbox.fault("error_after", "email")
+    plugin = OncePlugin(stage.url, sweep_every=None)
+    async with worker(stage.client, stage.task_queue, stage.payments, plugins=[plugin]):
+        handle = await stage.start(Impatient, Payment("1042"))
+        await eventually(is_waiting)
+    [review] = await (await stage.operator()).reviews()
+    await handle.signal("temporal_once.wake", review.operation)
+    await handle.signal(Impatient.give_up)
+    await stage.worker()
+    assert await handle.result() is True
 
 
 async def test_a_codec_on_the_client_is_kept_and_used(stage):

@@ -9,6 +9,8 @@ SUBJECT_SIGNAL = "temporal_once.subject"
 READ_ACTIVITY = "temporal_once.read_subject"
 QUERY_ACTIVITY = "temporal_once.query_subject"
 NOT_DECLARED = "NotDeclared"  # the type of error for a source or query that the worker lacks
+# The plugin heartbeats, so a dead worker is noticed after this and not after start-to-close.
+HEARTBEAT_TIMEOUT = timedelta(seconds=15)
 QUERY_SECONDS = 30.0
 QUERY_TIMEOUT = timedelta(seconds=3 * QUERY_SECONDS)  # it may have to wait out another query
 

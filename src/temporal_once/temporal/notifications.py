@@ -23,6 +23,7 @@ from temporal_once.inbox.settling import Settler
 from temporal_once.inbox.sources import Source, by_name
 from temporal_once.inbox.vault import Vault
 from temporal_once.rules.messages import (
+    HEARTBEAT_TIMEOUT,
     NOT_DECLARED,
     QUERY_ACTIVITY,
     QUERY_TIMEOUT,
@@ -34,6 +35,7 @@ from temporal_once.store import outbox
 from temporal_once.store.database import Database
 from temporal_once.store.inbox_ledger import Ledger
 from temporal_once.store.inbox_views import Subject, find_subject
+from temporal_once.temporal.inner import bare_client, heartbeating
 from temporal_once.temporal.relay import keep_doing
 
 logger = logging.getLogger("temporal_once")
@@ -61,6 +63,7 @@ class VerifySubject:
             QUERY_ACTIVITY,
             args=[source, subject, False],
             schedule_to_close_timeout=QUERY_TIMEOUT,
+            heartbeat_timeout=HEARTBEAT_TIMEOUT,
             retry_policy=RetryPolicy(maximum_attempts=1),
         )
 
@@ -105,7 +108,7 @@ class _Service:
         declared = self._declared(source, subject)
         if not declared.query:
             raise _not_declared(f"Source {source!r} has no status query to poll. Give query=.")
-        await self._settler.query(declared, subject)
+        await heartbeating(self._settler.query(declared, subject))
         state = await self.read_subject(source, subject) if for_watcher else None
         self.courier.hurry()
         return state
@@ -154,13 +157,11 @@ async def serve_sources(
     sources: Iterable[Source], database: Database, client: Client, task_queue: str
 ) -> AsyncIterator[None]:
     """Serve the sources on a task queue of their own, so that the user's is left as it was."""
-    bare = client.config(active_config=True)
-    bare["plugins"], bare["interceptors"] = [], []  # they are meant for the user's workers
     inbox = Inbox(database, sources=sources, client=client)
     await inbox.open()
     service = _Service(inbox.sources, database, client, inbox_queue(task_queue))
     worker = Worker(
-        Client(**bare),
+        bare_client(client),
         task_queue=inbox_queue(task_queue),
         workflows=[VerifySubject],
         activities=[service.read_subject, service.query_subject],

@@ -21,6 +21,7 @@ from temporal_once.guard.operation import Operation, operations_of
 from temporal_once.inbox.sources import Source
 from temporal_once.store.database import DatabaseLike
 from temporal_once.store.sql import SqlStore
+from temporal_once.temporal.inner import bare_client
 from temporal_once.temporal.interceptor import GuardInterceptor
 from temporal_once.temporal.notifications import serve_sources
 from temporal_once.temporal.relay import relay
@@ -136,11 +137,8 @@ class Service(GuardInterceptor):
             yield
 
     def _inner_worker(self, workflows: list[type], activities: list[Callable[..., Any]]) -> Worker:
-        # The client's plugins and interceptors are meant for the user's workers, not for this one.
-        bare = self._client.config(active_config=True)
-        bare["plugins"], bare["interceptors"] = [], []
         return Worker(
-            Client(**bare),
+            bare_client(self._client),
             task_queue=sweeper_queue(self._task_queue),
             workflows=workflows,
             activities=activities,

@@ -31,10 +31,12 @@ from temporal_once.guard.payloads import error_type
 from temporal_once.guard.runtime import logger
 from temporal_once.guard.sweeping import sweep
 from temporal_once.rules import proof
+from temporal_once.rules.messages import HEARTBEAT_TIMEOUT
 from temporal_once.rules.record import Record
 from temporal_once.store import definitions, housekeeping
 from temporal_once.store.protocol import update
 from temporal_once.store.sql import SqlStore
+from temporal_once.temporal.inner import heartbeating
 
 SWEEP = "temporal_once.sweep"
 _PAGE = 200
@@ -68,7 +70,7 @@ class SweeperWorkflow:
             more = await workflow.execute_activity(
                 SWEEP,
                 start_to_close_timeout=timedelta(minutes=5),
-                heartbeat_timeout=timedelta(seconds=20),
+                heartbeat_timeout=HEARTBEAT_TIMEOUT,
                 retry_policy=RetryPolicy(maximum_attempts=3),
             )
             if not more:
@@ -94,14 +96,7 @@ class Sweeper:
 
     @activity.defn(name=SWEEP)
     async def sweep_activity(self) -> bool:
-        sweeping = asyncio.create_task(self.sweep())
-        try:
-            while not sweeping.done():
-                activity.heartbeat()
-                await asyncio.wait([sweeping], timeout=5)
-            return sweeping.result()
-        finally:
-            sweeping.cancel()
+        return await heartbeating(self.sweep())
 
     async def sweep(self) -> bool:
         """Work for a while, and say whether more is due."""

@@ -15,7 +15,8 @@ from temporalio.exceptions import ActivityError, ApplicationError, CancelledErro
 
 from temporal_once import errors
 from temporal_once.guard.declaration import activity_name
-from temporal_once.rules.messages import WAKE_SIGNAL
+from temporal_once.rules.messages import HEARTBEAT_TIMEOUT, WAKE_SIGNAL
+from temporal_once.workflow.cancellation import cancellation_check
 from temporal_once.workflow.protocol import Verdict, status_activity
 
 Self = TypeVar("Self")
@@ -23,8 +24,6 @@ Arg = TypeVar("Arg")
 Result = TypeVar("Result")
 
 NO_ARG: Any = object()
-# The plugin heartbeats, so a dead worker is noticed after this and not after start-to-close.
-_HEARTBEAT_TIMEOUT = timedelta(seconds=15)
 _STATUS_TIMEOUT = timedelta(minutes=2)
 _STATUS_RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=30))
 # The guard raises these only on the store's word, or before any effect. Asking would add nothing.
@@ -134,12 +133,13 @@ class _Execution:
             args,
             result_type,
         )
-        self._options: dict[str, Any] = {"heartbeat_timeout": _HEARTBEAT_TIMEOUT, **options}
+        self._options: dict[str, Any] = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, **options}
         self._on_doubt = self._options.pop("on_doubt", None) or (lambda doubting: None)
         self._retries: RetryPolicy = self._options.pop("retry_policy", None) or RetryPolicy()
         limit = self._options.pop("schedule_to_close_timeout", None)
         self._last_send_at = limit and workflow.now() + limit
         self._sends = 0
+        self._stop_if_cancelled = cancellation_check()
 
     async def run(self) -> Any:
         while True:
@@ -160,6 +160,7 @@ class _Execution:
                 await workflow.sleep(self._backoff(failure), summary=f"Retry {self._name}")
 
     async def _send(self) -> Any:
+        self._stop_if_cancelled()
         self._sends += 1
         self._sent_at = workflow.now()
         left = self._last_send_at and max(self._last_send_at - workflow.now(), timedelta(seconds=1))
@@ -177,11 +178,13 @@ class _Execution:
         """The store is asked, not the error: a timeout says nothing, and any error may hide one."""
         wake_ups = _wake_ups()
         while True:
+            self._stop_if_cancelled()
             before = wake_ups.copy()
             answer = await self._ask(failure)
             verdict = Verdict.within(answer)
             if verdict is None or verdict.next != "wait":
                 return verdict or answer
+            self._stop_if_cancelled()
             with suppress(asyncio.TimeoutError):
                 await workflow.wait_condition(
                     lambda id=verdict.operation, before=before: wake_ups[id] > before[id],  # type: ignore[misc]

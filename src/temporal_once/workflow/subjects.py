@@ -10,6 +10,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError
 
 from temporal_once.rules.messages import (
+    HEARTBEAT_TIMEOUT,
     NOT_DECLARED,
     QUERY_ACTIVITY,
     QUERY_TIMEOUT,
@@ -18,6 +19,7 @@ from temporal_once.rules.messages import (
     SubjectState,
     inbox_queue,
 )
+from temporal_once.workflow.cancellation import cancellation_check
 
 _READ_TIMEOUT = timedelta(seconds=10)
 _READ_RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=10))
@@ -64,6 +66,7 @@ class Watch:
             return self.current
         polling = asyncio.create_task(self._keep_polling(poll_every)) if poll_every else None
         deadline = None if timeout is None else workflow.now() + timeout
+        stop_if_cancelled = cancellation_check()
         try:
             # A second signal in the same workflow task can undo what the first one brought.
             while not has_arrived():
@@ -75,6 +78,7 @@ class Watch:
                 await workflow.wait_condition(
                     lambda: has_arrived() or bool(polling and polling.done()), timeout=left
                 )
+                stop_if_cancelled()
         finally:
             if polling:
                 polling.cancel()
@@ -86,6 +90,7 @@ class Watch:
             await self._fetch(
                 QUERY_ACTIVITY,
                 schedule_to_close_timeout=QUERY_TIMEOUT,
+                heartbeat_timeout=HEARTBEAT_TIMEOUT,
                 retry_policy=RetryPolicy(maximum_attempts=1),
             )
         except ActivityError as error:

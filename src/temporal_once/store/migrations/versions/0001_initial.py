@@ -89,7 +89,9 @@ def upgrade(op: Operations) -> None:
         "once_journal",
         ["at"],
         **where(
-            "note = 0 AND (state = 'in_doubt' OR event IN ('resent', 'found_applied', 'found_declined', 'found_absent', 'resolved_applied', 'resolved_not_applied', 'late_succeeded'))"
+            "note = 0 AND (state = 'in_doubt' OR event IN ('resent', 'found_applied', "
+            "'found_declined', 'found_absent', 'resolved_applied', 'resolved_not_applied', "
+            "'late_succeeded'))"
         ),
     )
     op.create_table(
