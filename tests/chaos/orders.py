@@ -31,8 +31,6 @@ MEDDLING = {
 }
 DECLINE_RATE = 0.03
 REFUSAL_RATE = 0.05
-# Generous: an order that meets several outages in a row is slow, and not stuck.
-STUCK_AFTER = 240
 
 
 @dataclass(frozen=True)
@@ -75,19 +73,17 @@ class Customers:
         self.statuses = {}
 
     async def live(self, story):
-        """Place the order, meddle, and wait for its end. One that never ends gets no status."""
+        """Place the order, meddle, and wait for its end."""
         order = story.order.id
         self.submitted += 1
         if story.carrier_refuses:
             await self._rig.sandbox.fault("decline", "dispatch", order)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(STUCK_AFTER):
-                await through_outages(self._rig.submit, story.order, **TERMS)
-                for act in story.meddling:
-                    await asyncio.sleep(story.pause)
-                    if await through_outages(self._meddle, act, story):
-                        self.meddled[act] += 1
-                self.statuses[order] = await through_outages(self._ending, order)
+        await through_outages(self._rig.submit, story.order, **TERMS)
+        for act in story.meddling:
+            await asyncio.sleep(story.pause)
+            if await through_outages(self._meddle, act, story):
+                self.meddled[act] += 1
+        self.statuses[order] = await through_outages(self._ending, order)
 
     async def _meddle(self, act, story):
         """Whether it took: the order may have ended first."""

@@ -16,7 +16,8 @@ WORKERS = 3
 FAULT_RATE = 0.2
 ORDERS_A_SECOND = 5
 SHORTEST_RUN = 50  # seconds: a few orders are spread out, so that each fault meets some
-MOST_OPEN = 120  # a slower machine takes longer, and does not drown
+MOST_OPEN = 60  # a slower machine takes longer, and does not drown
+STUCK_AFTER = 180  # seconds after the last order and the last kill, freeze or restart
 TIME_TO_SETTLE = 90
 
 
@@ -47,22 +48,33 @@ async def run(folder, *, orders, seed, guarded):
         customers, havoc = Customers(deployment), Havoc(deployment, postgres, temporal, seed)
         async with asyncio.TaskGroup() as group:
             reporting = group.create_task(report_progress(customers, havoc, began))
-            group.create_task(havoc.wreak(lambda: customers.submitted == orders))
-            await place_orders(customers, plan)
-            reporting.cancel()
+            placing = group.create_task(place_orders(customers, plan, group))
+            await havoc.wreak(is_over=placing.done)
+            if still_open := await placing:
+                await asyncio.wait(still_open, timeout=STUCK_AFTER)
+            for task in (*still_open, reporting):
+                task.cancel()
         faults = havoc.done + customers.meddled + Counter(await deployment.sandbox.counts())
         await calm_down(deployment)
         verdict = await judge(deployment, plan, customers.statuses, havoc.died_unprovoked)
     return Outcome(orders, time.monotonic() - began, faults, verdict)
 
 
-async def place_orders(customers, plan):
-    room = asyncio.Semaphore(MOST_OPEN)
-    async with asyncio.TaskGroup() as group:
-        for story in plan:
-            await room.acquire()
-            group.create_task(customers.live(story)).add_done_callback(lambda _: room.release())
-            await asyncio.sleep(max(1 / ORDERS_A_SECOND, SHORTEST_RUN / len(plan)))
+async def place_orders(customers, plan, group):
+    """Returns the tasks of the orders that are still open."""
+    still_open = set()
+    for story in plan:
+        if len(still_open) >= MOST_OPEN:
+            ended, _ = await asyncio.wait(
+                still_open, timeout=STUCK_AFTER, return_when=asyncio.FIRST_COMPLETED
+            )
+            if not ended:
+                break  # nothing moves any more, and the rest count as stuck too
+        task = group.create_task(customers.live(story))
+        still_open.add(task)
+        task.add_done_callback(still_open.discard)
+        await asyncio.sleep(max(1 / ORDERS_A_SECOND, SHORTEST_RUN / len(plan)))
+    return still_open
 
 
 async def calm_down(deployment):
