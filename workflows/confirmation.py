@@ -11,7 +11,7 @@ with workflow.unsafe.imports_passed_through():
     from activities.mail import Mail, Receipt
     from temporal_once import Declined, OutcomeUnknown
     from temporal_once.workflow import execute, failed_with
-    from workflows.state import ParcelStatus
+    from workflows.state import MailOutcome, ParcelStatus
     from workflows.steps import STEP
 
 
@@ -28,12 +28,14 @@ class ConfirmationMail:
         )
         # The call that meets an earlier call's doubt is the one that opens the review.
         for _ in range(2):
-            if self._status.confirmation in (None, "under_review"):
-                await self._note(
-                    workflow.execute_activity_method(
-                        Mail.send_confirmation, self._receipt, **until_in_doubt
-                    )
+            outcome = await _outcome_of(
+                workflow.execute_activity_method(
+                    Mail.send_confirmation, self._receipt, **until_in_doubt
                 )
+            )
+            if outcome != "under_review":
+                break
+        self._status.confirmation = outcome
 
     def follow_review(self) -> None:
         """While the order is open, a reviewer's "not applied" sends the e-mail again."""
@@ -41,12 +43,13 @@ class ConfirmationMail:
             self._following = asyncio.create_task(self._await_review())
 
     async def _await_review(self) -> None:
-        await self._note(execute(Mail.send_confirmation, self._receipt, **STEP))
+        sending = execute(Mail.send_confirmation, self._receipt, **STEP)
+        self._status.confirmation = await _outcome_of(sending)
 
-    async def _note(self, sending: Awaitable[None]) -> None:
-        try:
-            await sending
-            self._status.confirmation = "sent"
-        except ActivityError as error:
-            refused = failed_with(error, Declined)
-            self._status.confirmation = "refused" if refused else "under_review"
+
+async def _outcome_of(sending: Awaitable[None]) -> MailOutcome:
+    try:
+        await sending
+    except ActivityError as error:
+        return "refused" if failed_with(error, Declined) else "under_review"
+    return "sent"

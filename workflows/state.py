@@ -14,6 +14,7 @@ MAX_CARDS = 3
 ORDER_STAGE = SearchAttributeKey.for_keyword("OrderStage")
 
 Wait = Annotated[timedelta, Field(ge=timedelta(0), le=timedelta(days=3650))]
+MailOutcome = Literal["sent", "refused", "under_review"]
 Stage = Literal[
     "accepted",
     "back_ordered",
@@ -65,7 +66,7 @@ class ParcelStatus(BaseModel):
     reason: str | None = None
     payment_id: str | None = None
     tracking: str | None = None  # the subject of the carrier's notifications
-    confirmation: Literal["sent", "refused", "under_review"] | None = None
+    confirmation: MailOutcome | None = None
     # The end of the present wait: for stock, for delivery, or for returns.
     waits_until: datetime
 

@@ -167,7 +167,7 @@ async def test_a_thirty_day_order_meets_each_deadline(rig):
     await rig.sandbox.behave(delivery_takes=(3 * day).total_seconds())
     await rig.sandbox.fault("pending", "authorisation", "A", delay=(2 * day).total_seconds())
     terms = {"back_order_deadline": 14 * day, "return_window": 30 * day, "poll_every": day}
-    await rig.submit(an_order("A", {"teapot": 1, "vase": 1}), max_history=100, **terms)
+    await rig.submit(an_order("A", {"teapot": 1, "vase": 1}), max_history=30, **terms)
 
     teapot, vase = (await rig.ended("A")).parcels
     assert (teapot.stage, vase.stage, vase.reason) == ("delivered", "failed", "out of stock")
