@@ -36,7 +36,12 @@ def main() -> None:
 @click.option("--address", help="Where goods go.")
 @click.option("--attendees", type=click.File("rb"), help="For tickets: a file with a name a line.")
 @click.option(
-    "--term", "terms", multiple=True, nargs=2, metavar="NAME VALUE", help="poll_every PT5S"
+    "--term",
+    "terms",
+    multiple=True,
+    nargs=2,
+    metavar="NAME VALUE",
+    help="Durations are ISO 8601: --term poll_every PT5S",
 )
 @click.option("--check", is_flag=True, help="Print the orders as understood, and submit nothing.")
 def submit(file: BinaryIO | None, terms: list[tuple[str, str]], check: bool, **flags: Any) -> None:

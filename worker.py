@@ -50,7 +50,13 @@ async def connect() -> Client:
     """Connect as the Temporal CLI does: TEMPORAL_ADDRESS, TEMPORAL_API_KEY, profiles and so on."""
     config = ClientConfig.load_client_connect_config()
     config.setdefault("target_host", "localhost:7233")
-    return await Client.connect(**config, data_converter=pydantic_data_converter)
+    try:
+        return await Client.connect(**config, data_converter=pydantic_data_converter)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"Cannot reach Temporal at {config['target_host']}. Run `temporal server start-dev`, "
+            f"or set TEMPORAL_ADDRESS.\n{error}"
+        ) from None
 
 
 def payment_provider(settings: Settings, sandbox: Provider) -> Payments:
