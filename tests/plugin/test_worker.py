@@ -13,16 +13,24 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import text
 from temporalio import activity, workflow
+from temporalio.api.common.v1 import Payload
 from temporalio.client import Client, WorkflowFailureError
-from temporalio.common import RetryPolicy
+from temporalio.common import RawValue, RetryPolicy
 from temporalio.converter import DataConverter
 from temporalio.exceptions import CancelledError
 from temporalio.worker import Worker
 
-from temporal_once import ConfigurationError, OncePlugin, PluginMissing, guarded
+from temporal_once import (
+    Applied,
+    ConfigurationError,
+    OncePlugin,
+    PluginMissing,
+    guarded,
+    status_query,
+)
 from temporal_once.operator import Operator
 from temporal_once.store.sql import SqlStore
-from temporal_once.workflow import failed_with
+from temporal_once.workflow import execute, failed_with
 from tests.support.codec import Cipher
 from tests.support.waiting import eventually, free_port
 
@@ -134,6 +142,32 @@ async def test_on_the_client_it_keeps_the_codec_and_serves_split_workers(
     assert calls == ["1042"]
     with pytest.raises(ConfigurationError, match="not to both"), pytest.warns(UserWarning):
         Worker(client, task_queue=task_queue, activities=[acting(harmless())], plugins=[plugin])
+
+
+@workflow.defn(sandboxed=False)
+class ExactAmount:
+    @workflow.run
+    async def run(self) -> str:
+        # A JSON number with more digits than a float, as a custom converter may write it.
+        amount = Payload(metadata={"encoding": b"json/plain"}, data=b"0.12345678901234567890123")
+        options = {"start_to_close_timeout": timedelta(seconds=30)}
+        return await execute("act", args=["1042", RawValue(amount)], **options)
+
+
+async def test_the_status_query_gets_the_arguments_exactly_as_they_were_sent(
+    serve, client, task_queue
+):
+    @acting
+    async def act(order: str, amount: RawValue) -> str:
+        raise TimeoutError
+
+    @status_query(act, absent_after=timedelta(seconds=30))
+    async def act_status(order, amount):
+        return Applied(amount.payload.data.decode())
+
+    async with serve(act, workflows=[ExactAmount]):
+        found = await client.execute_workflow(ExactAmount.run, id=task_queue, task_queue=task_queue)
+    assert found == "0.12345678901234567890123"
 
 
 async def test_it_heartbeats_for_an_activity_that_does_not(serve, run):

@@ -1,6 +1,7 @@
 """The activity through which `execute` runs an operation's status query."""
 
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from typing import Any
 
 from temporalio import activity
@@ -16,8 +17,7 @@ from temporal_once.workflow.protocol import Verdict, status_activity
 
 
 def status_activity_for(guard: Guard, store: SqlStore, operation: Operation) -> Callable[..., Any]:
-    async def status(question, *args):  # type: ignore[no-untyped-def]
-        # No annotations: Temporal would apply them by position. The guard decodes the arguments.
+    async def status(question: dict[str, Any], *args: RawValue) -> Any:
         info = activity.info()
         waited = (info.started_time - info.scheduled_time).total_seconds()
         found = await guard.check(
@@ -40,4 +40,9 @@ def status_activity_for(guard: Guard, store: SqlStore, operation: Operation) -> 
             pause = min(pause, proof.SHORTEST_PAUSE)
         return Verdict("wait", record.id, pause).as_result()
 
+    # Temporal decodes by position. The guard needs each argument exactly as the workflow wrote it.
+    count = len(operation.parameters.names)
+    hints = {"question": dict, **{f"argument_{n}": RawValue for n in range(count)}}
+    parameters = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in hints]
+    status.__annotations__, vars(status)["__signature__"] = hints, Signature(parameters)
     return activity.defn(name=status_activity(operation.activity_name))(status)
