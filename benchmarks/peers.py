@@ -1,6 +1,7 @@
 """Other ways to guard a call, each set up as its docs advise."""
 
 import hashlib
+import os
 import subprocess
 import tempfile
 import time
@@ -9,7 +10,6 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
-import psycopg
 import redis
 from aws_lambda_powertools.utilities.idempotency import IdempotencyConfig, idempotent_function
 from aws_lambda_powertools.utilities.idempotency.persistence.cache import CachePersistenceLayer
@@ -18,7 +18,10 @@ from exactly_once import Store, once
 
 from benchmarks.ours import Ours
 from benchmarks.workload import Charge, Contender, in_tasks, in_threads, receipt_for
+from temporal_once.rules.record import Change
 from temporal_once.store import statements
+from temporal_once.store.line import Line
+from temporal_once.store.writing import as_json
 from tests.support.waiting import free_port
 
 
@@ -98,37 +101,24 @@ def powertools() -> Iterator[Contender]:
 
 
 @asynccontextmanager
-async def floor(url: str, ours: Ours) -> AsyncIterator[Contender]:
-    """Our own two statements, on the bare driver, for rows that cost nothing to make."""
-    from sqlalchemy.dialects.postgresql.psycopg import dialect
-
-    from temporal_once.store.writing import as_json
-
-    changes: list[Any] = []
+async def floor(ours: Ours) -> AsyncIterator[Contender]:
+    """The store's two statements in full batches, one after the other, with no guard."""
+    changes: list[Change] = []
     write = ours.store.write
     ours.store.write = lambda change: changes.append(change) or write(change)
     sample = Charge(tenant="shop", order_id="order-000000000000000000", amount=1)
     await ours.call(sample)
-    del ours.store.write
-    steps = [
-        (str(statement.compile(dialect=dialect())), as_json([change])[1:-1])
-        for statement, change in zip(
-            (statements.POSTGRES_INSERT, statements.POSTGRES_UPDATE), changes, strict=True
-        )
-    ]
-    id = changes[0].record.id
+    id, rows = changes[0].record.id, [as_json([change])[1:-1] for change in changes]
+    steps = statements.POSTGRES_INSERT, statements.POSTGRES_UPDATE
+    lines = [Line(ours.store.database, statement) for statement in steps]
 
     async def contender(requests: Sequence[Charge], callers: int) -> None:
         for start in range(0, len(requests), callers):
-            batch = [(r.order_id, fingerprint(r)[:32]) for r in requests[start : start + callers]]
-            for sql, row in steps:
-                rows = (
-                    row.replace(id, new).replace(sample.order_id, order) for order, new in batch
-                )
-                written = connection.execute(sql, {"batch": f"[{','.join(rows)}]"}, prepare=True)
-                assert written.rowcount == len(batch)
+            batch = [(r.order_id, os.urandom(16).hex()) for r in requests[start : start + callers]]
+            for line, row in zip(lines, rows, strict=True):
+                filled = (row.replace(id, new).replace(sample.order_id, key) for key, new in batch)
+                assert len(await line.run(f"[{','.join(filled)}]")) == len(batch)
 
-    with psycopg.connect(
-        url, autocommit=True, options="-c enable_seqscan=off -c jit=off"
-    ) as connection:
-        yield contender
+    yield contender
+    for line in lines:
+        await line.close()

@@ -31,12 +31,12 @@ async def against_peers(postgres: NewDatabase, sqlite: NewDatabase, rounds: int)
             peer = await stack.enter_async_context(peers.exactly_once(new_database()))
             return {OURS: in_tasks(guard.call), **peer}
 
-        on_postgres, on_sqlite, bare = await pair(postgres), await pair(sqlite), postgres()
+        on_postgres, on_sqlite = await pair(postgres), await pair(sqlite)
         others = {
             "DBOS": stack.enter_context(peers.dbos(postgres())),
             "Powertools on Redis": stack.enter_context(peers.powertools()),
             "bare driver": await stack.enter_async_context(
-                peers.floor(bare, await stack.enter_async_context(ours(bare)))
+                peers.floor(await stack.enter_async_context(ours(postgres())))
             ),
         }
         return {

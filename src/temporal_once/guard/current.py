@@ -79,7 +79,8 @@ class CurrentOperation:
 
         Go on with the value that this returns: an earlier attempt's comes first.
         """
-        stored: T = await self._holder().checkpoint(name, value)
+        self.checkpoints = await self._holder().checkpoint(name, value)
+        stored: T = self.checkpoints[name]
         return stored
 
     def checkpoint_sync(self, name: str, value: T) -> T:

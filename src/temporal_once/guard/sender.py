@@ -89,7 +89,7 @@ class Sender:
     async def _run(self, checkpoints: Mapping[str, Any]) -> Sent:
         claimed, body = self._claimed, self.body
         id = generation_id(claimed.id, claimed.generation)
-        self._current = operation = CurrentOperation(id, checkpoints, self._request.original)
+        operation = CurrentOperation(id, checkpoints, self._request.original)
         operation._body, operation._sender = body, self
         self._task = asyncio.current_task(self.loop)
         self._running = True
@@ -214,7 +214,8 @@ class Sender:
             except StoreUnavailable:
                 continue
 
-    async def checkpoint(self, name: str, value: Any) -> Any:
+    async def checkpoint(self, name: str, value: Any) -> Mapping[str, Any]:
+        """Returns all the checkpoints, as stored."""
         payloads = self._runtime.payloads
         sealed = await payloads.sealers.of(self._claimed).seal([value])
         self._record = await update(
@@ -222,8 +223,7 @@ class Sender:
             self._record,
             lambda record: sending.checkpoint(record, self._policy, self._claimed, name, sealed),
         )
-        self._current.checkpoints = await payloads.checkpoints(self._record)
-        return self._current.checkpoints[name]
+        return await payloads.checkpoints(self._record)
 
     def _extend(self, asked_at: float) -> None:
         self._expires = asked_at + self._policy.lease

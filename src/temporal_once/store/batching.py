@@ -10,6 +10,7 @@ from temporal_once.errors import StoreUnavailable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_WORTH_HALVING = 48
 
 
 class Batcher(Generic[Item, Result]):
@@ -17,6 +18,9 @@ class Batcher(Generic[Item, Result]):
 
     Cancelling a caller does not withdraw its item. When a flush fails, `is_outage` says whether
     the database is to blame; if not, the batch is halved until the bad item fails alone.
+
+    Callers that one flush releases come back together, and then Python and the database only ever
+    take turns. `overlap` sends such a crowd in two halves, so that each works while the other does.
     """
 
     def __init__(
@@ -25,10 +29,12 @@ class Batcher(Generic[Item, Result]):
         is_outage: Callable[[], Awaitable[bool]],
         *,
         limit: int = 500,
+        overlap: bool = False,
     ) -> None:
         self._flush = flush
         self._is_outage = is_outage
         self._limit = limit
+        self._overlap = overlap
         self._waiting: deque[tuple[Item, asyncio.Future[Result]]] = deque()
         self._task: asyncio.Task[None] | None = None
 
@@ -48,6 +54,8 @@ class Batcher(Generic[Item, Result]):
     async def _work(self) -> None:
         waiting = self._waiting
         try:
+            if self._overlap and _WORTH_HALVING <= len(waiting) <= self._limit:
+                await self._send([waiting.popleft() for _ in range(len(waiting) // 2)])
             while waiting:
                 await self._send([waiting.popleft() for _ in range(min(len(waiting), self._limit))])
         finally:

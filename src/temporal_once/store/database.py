@@ -1,6 +1,7 @@
 """Runs plain SQLAlchemy Core functions from asyncio, on a sync or an async engine."""
 
 import asyncio
+import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
@@ -97,7 +98,12 @@ class Database:
 
     @contextmanager
     def translating_errors(self, *also: type[Exception]) -> Iterator[None]:
-        database_errors: tuple[type[Exception], ...] = (SQLAlchemyError, OSError, *also)
+        database_errors: tuple[type[Exception], ...] = (
+            SQLAlchemyError,
+            sqlite3.Error,
+            OSError,
+            *also,
+        )
         try:
             yield
         except database_errors as error:

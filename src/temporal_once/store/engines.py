@@ -46,7 +46,12 @@ def describe(url: URL) -> str:
 
 
 def create(url: URL, *, sync: bool) -> Engine | AsyncEngine:
-    options: dict[str, Any] = {"hide_parameters": True, "pool_size": 8, "max_overflow": 8}
+    options: dict[str, Any] = {
+        "hide_parameters": True,
+        "pool_size": 8,
+        "max_overflow": 8,
+        "pool_use_lifo": True,
+    }
     make = create_engine if sync else create_async_engine
     if url.drivername == "sqlite":
         url = url if sync else url.set(drivername="sqlite+aiosqlite")
@@ -86,10 +91,13 @@ def _prepare_sqlite(connection: Any, _: Any) -> None:
             time.sleep(0.01)
     cursor.execute("PRAGMA synchronous=FULL")
     cursor.execute("PRAGMA fullfsync=ON")  # on macOS, a plain fsync stops at the drive's cache
+    # Random ids touch index pages all over the file. Keep them, and copy them back less often.
+    cursor.execute("PRAGMA cache_size=-32000")
+    cursor.execute("PRAGMA wal_autocheckpoint=10000")
     cursor.close()
 
 
 def _begin_sqlite(connection: Connection) -> None:
     # A writer takes the lock first: upgrading a read to a write fails at once instead of waiting.
     reading = connection.get_execution_options().get(READ_ONLY)
-    connection.exec_driver_sql("BEGIN" if reading else "BEGIN IMMEDIATE")
+    connection.connection.cursor().execute("BEGIN" if reading else "BEGIN IMMEDIATE")

@@ -22,7 +22,7 @@ class Line:
         self._database = database
         self._settings: dict[str, Any] = dict(engine.dialect.create_connect_args(engine.url)[1])
         self._settings.pop("context", None)
-        self._sql = str(statement.compile(dialect=engine.dialect))
+        self._sql = str(statement.compile(dialect=engine.dialect)).replace("%(batch)s", "$1")
         self._searches = "UPDATE" in self._sql
         self._cursor: psycopg.AsyncCursor[Any] | None = None
 
@@ -41,14 +41,15 @@ class Line:
             return await self._execute(self._cursor, batch)
 
     async def _execute(self, cursor: psycopg.AsyncCursor[Any], batch: str) -> list[Any]:
-        await cursor.execute(self._sql, {"batch": batch})
+        await cursor.execute(self._sql, (batch,))
         return await cursor.fetchall()
 
     async def _connect(self) -> psycopg.AsyncCursor[Any]:
         connection = await psycopg.AsyncConnection.connect(
             autocommit=True, prepare_threshold=None, **self._settings
         )
-        cursor = connection.cursor(binary=True)
+        cursor = psycopg.AsyncRawCursor(connection)
+        cursor.format = psycopg.pq.Format.BINARY
         await cursor.execute("SELECT pg_backend_pid()")
         # A pooler makes up the process id that it reports. Only a direct session can keep state.
         if await cursor.fetchone() == (connection.info.backend_pid,):

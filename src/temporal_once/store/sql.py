@@ -101,7 +101,7 @@ class SqlStore:
             self.on_latency(time.perf_counter() - began)
             return results
 
-        self._batchers.append(Batcher(timed, self._is_down))
+        self._batchers.append(Batcher(timed, self._is_down, overlap=not self.database.is_sqlite))
         return self._batchers[-1]
 
     def _line(self, statement: Any) -> "Line":

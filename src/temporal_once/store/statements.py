@@ -1,5 +1,7 @@
 """The statements that read and write records, built once and compiled once."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, Protocol
 
 import msgspec
@@ -68,11 +70,12 @@ class Row(msgspec.Struct, gc=False, omit_defaults=True):
     request: bytes | None = None
     request_size: int | None = None
     terms: set[str] | None = None
+    serial: int | None = None  # PostgreSQL finds it out for itself
 
 
 _FIXED = ("id", "name", "key", "context", "request", "request_size")
 _JOURNALLED = ("revision", "event", "state", "detail", "evidence")
-_CHANGING = [f for f in Row.__struct_fields__ if f in operations.c and f not in _FIXED]
+_CHANGING = [f for f in Row.__struct_fields__ if f in operations.c and f not in (*_FIXED, "serial")]
 _TYPES: dict[str, Any] = {
     **{c.name: c.type for c in (*journal.c, *operations.c)},
     **dict.fromkeys(("stops_in", "check_in", "purge_in"), Double()),
@@ -232,19 +235,21 @@ POSTGRES_READ = select(*RECORD_COLUMNS).where(
 
 
 def _for_sqlite(statement: ClauseElement) -> str:
-    """SQL that takes the fields of a `Row` in order, and then the record's serial."""
     return str(statement.compile(dialect=sqlite.dialect()))
 
 
-_POSITIONS: Source = {
-    name: literal_column(f"?{position}")
-    for position, name in enumerate((*Row.__struct_fields__, "serial"), start=1)
-}
-SQLITE_INSERT = _for_sqlite(
-    insert(operations).values(serial=_POSITIONS["serial"], **_inserted_values(_POSITIONS)).inline()
+def _for_each_row(statement: ClauseElement) -> tuple[str, Callable[[Row], Any]]:
+    """The SQL, and a function from a row to its parameters."""
+    compiled: Any = statement.compile(dialect=sqlite.dialect())
+    return str(compiled), attrgetter(*(name.removeprefix("new_") for name in compiled.positiontup))
+
+
+_BOUND: Source = {name: bindparam(f"new_{name}") for name in Row.__struct_fields__}
+SQLITE_INSERT = _for_each_row(
+    insert(operations).values(serial=_BOUND["serial"], **_inserted_values(_BOUND)).inline()
 )
-SQLITE_UPDATE = _for_sqlite(_update(_POSITIONS, operations.c.serial == _POSITIONS["serial"]))
-SQLITE_JOURNAL = _for_sqlite(_journal(_POSITIONS, _POSITIONS["serial"]))
+SQLITE_UPDATE = _for_each_row(_update(_BOUND, operations.c.serial == _BOUND["serial"]))
+SQLITE_JOURNAL = _for_each_row(_journal(_BOUND, _BOUND["serial"]))
 SQLITE_TERM = _for_sqlite(insert(terms))
 _listed = operations.c.id.in_(select(column("value")).select_from(func.json_each(bindparam("ids"))))
 SQLITE_READ = _for_sqlite(select(*RECORD_COLUMNS).where(_listed))

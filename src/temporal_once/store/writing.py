@@ -1,12 +1,12 @@
 """Writes a batch of changes on one connection: records, journal rows and what follows."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import msgspec
-from msgspec.structs import astuple
 from sqlalchemy import Connection, Insert, Table, insert, select
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.engine.interfaces import DBAPICursor
 
 from temporal_once.rules.keys import generation_id
 from temporal_once.rules.record import Change, Record, Sealed
@@ -47,8 +47,9 @@ def as_array(ids: Iterable[str]) -> str:
 def read_records(connection: Connection, ids: Sequence[str]) -> list[Record | None]:
     rows: Iterable[Any]
     if connection.dialect.name == "sqlite":
-        listed = msgspec.json.encode(ids).decode()
-        rows = connection.exec_driver_sql(statements.SQLITE_READ, (listed,)).all()
+        cursor = _cursor(connection)
+        cursor.execute(statements.SQLITE_READ, (_listed(ids),))
+        rows = cursor.fetchall()
     else:
         rows = connection.execute(statements.POSTGRES_READ, {"batch": as_array(ids)})
     return in_order(ids, rows)
@@ -81,37 +82,42 @@ def _write_to_postgres(connection: Connection, changes: list[Change]) -> set[str
 
 def _write_to_sqlite(connection: Connection, changes: list[Change]) -> set[str]:
     # The transaction holds the write lock, so what is read here stays true until it commits.
-    run = connection.exec_driver_sql
-    listed = msgspec.json.encode([change.record.id for change in changes]).decode()
-    stored = {
-        id: (serial, revision)
-        for id, serial, revision in run(statements.SQLITE_REVISIONS, (listed,)).all()
-    }
-    last_serial: int | None = None
-    inserts: list[tuple[Any, ...]] = []
-    updates: list[tuple[Any, ...]] = []
-    found_by: list[tuple[str, int]] = []
+    cursor = _cursor(connection)
+    cursor.execute(statements.SQLITE_REVISIONS, (_listed(c.record.id for c in changes),))
+    stored = {id: (serial, revision) for id, serial, revision in cursor.fetchall()}
+    inserts: list[Row] = []
+    updates: list[Row] = []
     for change in changes:
-        serial, revision = stored.get(change.record.id, (0, 0))
-        if revision != change.record.revision - 1:
-            continue
-        row: Row = flatten(change)
-        if not revision:
-            if last_serial is None:
-                last_serial = cast(int, run(statements.SQLITE_LAST_SERIAL).scalar())
-            serial = last_serial = last_serial + 1
-            found_by += [(term, serial) for term in row.terms or ()]
-            row.terms = None
-        (updates if revision else inserts).append((*astuple(row), serial))
-    for statement, rows in (
+        serial, revision = stored.get(change.record.id, (None, 0))
+        if revision == change.record.revision - 1:
+            row = flatten(change)
+            row.serial = serial
+            (updates if revision else inserts).append(row)
+    if inserts:
+        cursor.execute(statements.SQLITE_LAST_SERIAL)
+        for serial, row in enumerate(inserts, cursor.fetchall()[0][0] + 1):
+            row.serial = serial
+        found_by = [(term, row.serial) for row in inserts for term in row.terms or ()]
+        cursor.executemany(statements.SQLITE_TERM, found_by)
+    for (sql, parameters), rows in (
         (statements.SQLITE_INSERT, inserts),
-        (statements.SQLITE_TERM, found_by),
         (statements.SQLITE_UPDATE, updates),
         (statements.SQLITE_JOURNAL, inserts + updates),
     ):
         if rows:
-            run(statement, rows)
-    return {row[0] for row in inserts + updates}
+            cursor.executemany(sql, list(map(parameters, rows)))
+    return {row.id for row in inserts + updates}
+
+
+def _cursor(connection: Connection) -> DBAPICursor:
+    """The driver's own, in the connection's transaction: SQLAlchemy costs more than SQLite does."""
+    if not connection.in_transaction():
+        connection.begin()
+    return connection.connection.cursor()
+
+
+def _listed(ids: Iterable[str]) -> str:
+    return msgspec.json.encode(list(ids)).decode()
 
 
 def insert_if_absent(connection: Connection, table: Table) -> Insert:
