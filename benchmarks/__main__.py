@@ -72,7 +72,7 @@ async def measure(
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--scale", type=click.FloatRange(0.01), default=1.0, help="Shrinks the large runs.")
 def main(parts: tuple[str, ...], rounds: int, scale: float) -> None:
-    logging.getLogger("temporal_once").setLevel(logging.ERROR)  # doubts are made on purpose
+    logging.disable(logging.WARNING)  # doubts are made on purpose
     details = json.loads(OUTPUT.read_text())["details"] if parts and OUTPUT.exists() else {}
     OUTPUT.parent.mkdir(exist_ok=True)
     for part in parts or PARTS:

@@ -73,7 +73,9 @@ class Shop:
     async def status(self, order_id: str) -> OrderStatus:
         with self._known(order_id):
             run = await self.handle(order_id).describe()
-        handle = self.client.get_workflow_handle_for(FulfilOrder.run, run.id, run_id=run.run_id)
+        handle: WorkflowHandle[FulfilOrder, OrderStatus] = self.client.get_workflow_handle(
+            run.id, run_id=run.run_id, result_type=OrderStatus
+        )
         if run.status == WorkflowExecutionStatus.COMPLETED:
             return await handle.result()
         if run.status in CUT_SHORT:

@@ -125,7 +125,9 @@ def resend_for(record: Record, policy: Policy, answer: Answer | None) -> float:
         return 0
     if answer is not None and answer.said not in _ABSENCE:
         return 0
-    if left := window_left(record, policy):
+    # A body that is cancelled needs a moment to stop, and must do so inside the window too.
+    left = window_left(record, policy) - min(policy.lease, policy.dedupes_for or 0) / 10
+    if left > 0:
         return left
     return math.inf if policy.resend_blind and policy.absent_after is None else 0
 
