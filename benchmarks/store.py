@@ -52,6 +52,7 @@ async def large_table(postgres: NewDatabase, rounds: int, records: int) -> dict[
     large = postgres()
     await seed(large, records)
     with psycopg.connect(large, autocommit=True) as connection:
+        connection.execute("SELECT setval('once_operations_serial_seq', %s)", [records])
         connection.execute("CHECKPOINT")  # or the rounds would pay for writing the seed out
     async with ours(large) as full, ours(postgres()) as empty:
         contenders = {OURS: in_tasks(full.call), "empty": in_tasks(empty.call)}
