@@ -126,11 +126,13 @@ async def test_a_provider_that_dedupes_gets_the_same_id_again(rig):
 
 async def test_a_resend_is_cut_off_before_the_window_ends_and_none_follows(rig):
     hangs = after(asyncio.Event(), succeeds)
-    provider = Provider(request_lost, hangs, absent_after=NO_QUERY, provider_dedupes_for=seconds(3))
+    provider = Provider(request_lost, hangs, absent_after=NO_QUERY, provider_dedupes_for=seconds(5))
     node = await in_doubt(rig, provider)
-    for _ in range(2):
-        with pytest.raises(OutcomeUnknown):
-            await node.call(provider.charge)
+    with pytest.raises(OutcomeUnknown):
+        await node.call(provider.charge)
+    await asyncio.sleep(1)  # the cut-off errs on the early side, so let the window really end
+    with pytest.raises(OutcomeUnknown):
+        await node.call(provider.charge)
     assert (len(provider.references), await rig.review_kinds()) == (2, ["no_proof"])
 
 

@@ -178,17 +178,20 @@ class Checkout:
 
 @workflow.defn
 class Impatient:
+    given_up = False
+
     @workflow.signal
     def give_up(self):
-        self.mailing.cancel()
+        self.given_up = True
 
     @workflow.run
     async def run(self, payment: Payment) -> bool:
-        self.mailing = asyncio.create_task(
-            execute(Payments.mail, payment, start_to_close_timeout=TIMEOUT)
-        )
-        await workflow.wait_condition(self.mailing.done)
-        return self.mailing.cancelled()
+        mail = execute(Payments.mail, payment, start_to_close_timeout=TIMEOUT)
+        mailing = asyncio.create_task(mail)
+        await workflow.wait_condition(lambda: self.given_up)
+        mailing.cancel()
+        await workflow.wait_condition(mailing.done)
+        return mailing.cancelled()
 
 
 def worker(client, task_queue, payments, **options):
