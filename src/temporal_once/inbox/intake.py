@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection
 
-from temporal_once.errors import StoreUnavailable
 from temporal_once.inbox.events import (
     MAX_SOURCE_BYTES,
     Event,
@@ -32,7 +31,6 @@ from temporal_once.rules.notifications import (
     receive,
 )
 from temporal_once.store.batching import Batcher
-from temporal_once.store.clock import Now
 from temporal_once.store.database import Database
 from temporal_once.store.inbox_bulk import insert_rows, reserve_numbers
 from temporal_once.store.inbox_ledger import Ledger, version_text
@@ -71,7 +69,7 @@ class Intake:
         self._database = database
         self._vault = vault
         self._sources = sources
-        self._batcher = Batcher(self._flush, self._is_down, limit=_CALLS_IN_A_COMMIT)
+        self._batcher = Batcher(self._flush, database.is_down, limit=_CALLS_IN_A_COMMIT)
 
     async def prepare(self, given: Event | Mapping[str, Any]) -> Prepared:
         event = as_event(given)
@@ -100,13 +98,6 @@ class Intake:
 
     async def drain(self) -> None:
         await self._batcher.drain()
-
-    async def _is_down(self) -> bool:
-        try:
-            await self._database.write(lambda connection: connection.scalar(Now().select()))
-        except StoreUnavailable:
-            return True
-        return False
 
     async def _flush(self, calls: list[list[Prepared]]) -> list[list[Receipt]]:
         batch = [item for call in calls for item in call]

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, get_args
 
 from sqlalchemy import update
@@ -24,7 +23,6 @@ from temporal_once.store.clock import Now
 
 Resolution = Literal["applied", "not_applied", "acknowledged"]
 NO_RESULT: Any = object()
-_PURGE_BATCH = 500
 _EXAMPLES = 5
 
 
@@ -168,7 +166,7 @@ class Operator(Reader):
         if dry_run:
             return await self._database.read(housekeeping.count_purgeable)
         total = 0
-        while purged := await self._database.write(partial(housekeeping.purge, limit=_PURGE_BATCH)):
+        while purged := await self._database.write(housekeeping.purge):
             total += purged
             progress(total)
         return total

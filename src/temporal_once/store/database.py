@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine
+from sqlalchemy import URL, Connection, Engine, literal, select
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
@@ -61,6 +61,14 @@ class Database:
         """Run `work` in one transaction, and commit it."""
         async with self._turn_to_write():
             return await self._run(work, {})
+
+    async def is_down(self) -> bool:
+        """Whether even an empty write fails, so that no particular row is to blame."""
+        try:
+            await self.write(lambda connection: connection.scalar(select(literal(1))))
+        except StoreUnavailable:
+            return True
+        return False
 
     async def _run(self, work: Callable[[Connection], T], options: dict[str, Any]) -> T:
         engine = self.engine(sync=self._sync)

@@ -33,6 +33,7 @@ from temporal_once.store.tables import (
     waiters,
 )
 
+PURGE_BATCH = 500
 _UNDER_REVIEW = exists().where(reviews.c.operation == operations.c.id, IS_OPEN)
 
 
@@ -119,9 +120,13 @@ def count_purgeable(connection: Connection) -> int:
     return connection.execute(select(func.count()).where(_purgeable(connection))).scalar_one()
 
 
-def purge(connection: Connection, limit: int) -> int:
-    """Delete up to `limit` settled records that have outlived their retention. Returns how many."""
-    query = select(*RECORD_COLUMNS, operations.c.serial).where(_purgeable(connection)).limit(limit)
+def purge(connection: Connection) -> int:
+    """Delete a batch of settled records that have outlived their retention. Returns how many."""
+    query = (
+        select(*RECORD_COLUMNS, operations.c.serial)
+        .where(_purgeable(connection))
+        .limit(PURGE_BATCH)
+    )
     rows = connection.execute(query.with_for_update(skip_locked=True, of=operations)).all()
     if not rows:
         return 0

@@ -7,9 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from sqlalchemy import Connection, bindparam, insert, literal, select
+from sqlalchemy import Connection, bindparam, insert, select
 
-from temporal_once.errors import StoreUnavailable
 from temporal_once.rules.record import Change, Definition, Record
 from temporal_once.store import definitions, schema, statements, writing
 from temporal_once.store.batching import Batcher
@@ -101,7 +100,9 @@ class SqlStore:
             self.on_latency(time.perf_counter() - began)
             return results
 
-        self._batchers.append(Batcher(timed, self._is_down, overlap=not self.database.is_sqlite))
+        self._batchers.append(
+            Batcher(timed, self.database.is_down, overlap=not self.database.is_sqlite)
+        )
         return self._batchers[-1]
 
     def _line(self, statement: Any) -> "Line":
@@ -110,13 +111,6 @@ class SqlStore:
 
         self._lines.append(Line(self.database, statement))
         return self._lines[-1]
-
-    async def _is_down(self) -> bool:
-        try:
-            await self.database.write(lambda connection: connection.scalar(select(literal(1))))
-        except StoreUnavailable:
-            return True
-        return False
 
     async def _read_batch(self, ids: list[str]) -> list[Record | None]:
         return await self.database.read(lambda c: writing.read_records(c, ids))

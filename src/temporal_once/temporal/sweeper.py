@@ -43,7 +43,6 @@ _PAGE = 200
 _QUERIES_AT_ONCE = 8  # for each kind of operation, and so for each provider
 _SECONDS_PER_ACTIVITY = 20.0
 _ACTIVITIES_PER_RUN = 200  # keeps a run's history small; the next run goes on
-_PURGE_BATCH = 500
 _CLOSED = (
     WorkflowExecutionStatus.COMPLETED,
     WorkflowExecutionStatus.FAILED,
@@ -156,10 +155,7 @@ class Sweeper:
         return status in _CLOSED
 
     async def _purge(self, stop_at: float) -> bool:
-        while (
-            await self._database.write(partial(housekeeping.purge, limit=_PURGE_BATCH))
-            == _PURGE_BATCH
-        ):
+        while await self._database.write(housekeeping.purge) == housekeeping.PURGE_BATCH:
             if time.monotonic() > stop_at:
                 return True
         return False
