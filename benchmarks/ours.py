@@ -1,7 +1,7 @@
 """The whole guard, as the interceptor calls it: key, encoding, lease, journal, durable commits."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,7 +10,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.contrib.pydantic import pydantic_data_converter
 
-from benchmarks.workload import Charge, Receipt, receipt_for
+from benchmarks.workload import Charge, Receipt, in_tasks, receipt_for
 from temporal_once import guarded
 from temporal_once.guard.call import Call
 from temporal_once.guard.guard import DEFAULT_LEASE, Guard
@@ -40,6 +40,11 @@ class Ours:
         run_id = "019b7c1e-5d52-7c3a-9f10-6a2f0c8e4b77"
         call = Call(origin, (request,), lambda args: operation.activity(*args), deadline, 1, run_id)
         return self.guard.run(operation, call)
+
+    async def contend(self, requests: Sequence[Charge], callers: int) -> None:
+        """The calls, and the indexing for search that they leave to be done."""
+        await in_tasks(self.call)(requests, callers)
+        await self.store.filer.drain()
 
 
 @asynccontextmanager

@@ -1,13 +1,14 @@
 """Other ways to guard a call, each set up as its docs advise."""
 
+import asyncio
 import hashlib
-import os
 import subprocess
 import tempfile
 import time
 import warnings
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import redis
@@ -16,12 +17,12 @@ from aws_lambda_powertools.utilities.idempotency.persistence.cache import CacheP
 from dbos import DBOS, SetWorkflowID
 from exactly_once import Store, once
 
-from benchmarks.ours import Ours
+from benchmarks.ours import ours
 from benchmarks.workload import Charge, Contender, in_tasks, in_threads, receipt_for
 from temporal_once.rules.record import Change
-from temporal_once.store import statements
+from temporal_once.store import usual_postgres
 from temporal_once.store.line import Line
-from temporal_once.store.writing import as_json
+from temporal_once.store.statements import Run
 from tests.support.waiting import free_port
 
 
@@ -101,24 +102,45 @@ def powertools() -> Iterator[Contender]:
 
 
 @asynccontextmanager
-async def floor(ours: Ours) -> AsyncIterator[Contender]:
-    """The store's two statements in full batches, one after the other, with no guard."""
-    changes: list[Change] = []
-    write = ours.store.write
-    ours.store.write = lambda change: changes.append(change) or write(change)
-    sample = Charge(tenant="shop", order_id="order-000000000000000000", amount=1)
-    await ours.call(sample)
-    id, rows = changes[0].record.id, [as_json([change])[1:-1] for change in changes]
-    steps = statements.POSTGRES_INSERT, statements.POSTGRES_UPDATE
-    lines = [Line(ours.store.database, statement) for statement in steps]
+async def floor(url: str) -> AsyncIterator[Contender]:
+    """The guard's two statements on libpq, encoded before the clock starts.
 
-    async def contender(requests: Sequence[Charge], callers: int) -> None:
-        for start in range(0, len(requests), callers):
-            batch = [(r.order_id, os.urandom(16).hex()) for r in requests[start : start + callers]]
-            for line, row in zip(lines, rows, strict=True):
-                filled = (row.replace(id, new).replace(sample.order_id, key) for key, new in batch)
-                assert len(await line.run(f"[{','.join(filled)}]")) == len(batch)
+    Callers are two groups with connections of their own, so the database never waits for Python.
+    """
+    async with ours(url) as guard, AsyncExitStack() as stack:
+        changes: list[Change] = []
 
-    yield contender
-    for line in lines:
-        await line.close()
+        async def keep(change: Change) -> bool:
+            changes.append(change)
+            return True
+
+        guard.store.write = keep
+        groups = [
+            [
+                (Line(guard.store.database, write.planning), write.run)
+                for write in (usual_postgres.CLAIMS, usual_postgres.SUCCESSES)
+            ]
+            for _ in range(2)
+        ]
+        for line, _ in chain(*groups):
+            stack.push_async_callback(line.close)
+
+        async def run(runs: list[tuple[Line, Run, int]]) -> None:
+            for line, statement, count in runs:
+                assert (await line.run(*statement)).ntuples == count
+
+        async def contender(requests: Sequence[Charge], callers: int) -> float:
+            size, used = max(callers // 2, 1), groups[:callers]
+            plans: list[list[Any]] = [[] for _ in used]
+            for n, start in enumerate(range(0, len(requests), size)):
+                changes.clear()
+                for request in requests[start : start + size]:
+                    await guard.call(request)
+                for step, (line, encode) in enumerate(used[n % len(used)]):
+                    batch = changes[step::2]
+                    plans[n % len(used)].append((line, encode(batch), len(batch)))
+            began = time.perf_counter()
+            await asyncio.gather(*map(run, plans))
+            return time.perf_counter() - began
+
+        yield contender

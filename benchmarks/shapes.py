@@ -55,7 +55,7 @@ def lasting(seconds: float, count: int) -> list[Charge]:
 async def shapes(client: Client, new_database: Callable[[], str], doubts: int) -> dict[str, float]:
     found = {}
     async with ours(new_database()) as guard:
-        call = in_tasks(guard.call)
+        call = guard.contend
         await call(charges(200), 64)
         found["100 B payloads, calls/s"] = await rate(call, charges(10_000), 64)
         found["1 MB payloads, calls/s"] = await rate(call, charges(64, "n" * 1_000_000), 8)
@@ -63,9 +63,9 @@ async def shapes(client: Client, new_database: Callable[[], str], doubts: int) -
         await guard.store.database.write(
             lambda c: c.execute(text("CREATE TABLE sales (n int)")).close()
         )
-        found["transactional, calls/s"] = await rate(in_tasks(guard.call), charges(1000), 8)
+        found["transactional, calls/s"] = await rate(guard.contend, charges(1000), 8)
     async with ours(new_database(), slow, lease=timedelta(seconds=6)) as guard:
-        call = in_tasks(guard.call)
+        call = guard.contend
         found["one hot key, 1,000 callers on a 0.1 s body, s"] = 1000 / await rate(
             call, lasting(0.1, 1) * 1000, 1000
         )
@@ -110,7 +110,7 @@ async def at_a_distance(postgres: Callable[[], str], rounds: int) -> dict[str, A
         ours(our_url) as guard,
         peers.exactly_once(their_url) as peer,
     ):
-        contenders = {OURS: in_tasks(guard.call), **peer}
+        contenders = {OURS: guard.contend, **peer}
         return {
             f"postgres_{callers}_at_2_ms": report(await alternate(contenders, callers, rounds, 1))
             for callers in (64, 1)
@@ -127,7 +127,7 @@ async def footprint(url: str, count: int) -> dict[str, Any]:
         async with ours(url) as guard:
             before, began = connection.execute(sizes).fetchone(), time.perf_counter()
             for _ in range(count // chunk):
-                await in_tasks(guard.call)(charges(chunk), 64)
+                await guard.contend(charges(chunk), 64)
                 gc.collect()
                 memory.append(_resident_megabytes())
             after, took = connection.execute(sizes).fetchone(), time.perf_counter() - began

@@ -9,7 +9,7 @@ import psycopg
 from benchmarks import peers
 from benchmarks.operator import seed
 from benchmarks.ours import ours
-from benchmarks.workload import Contender, alternate, in_tasks, ratio, summary
+from benchmarks.workload import Contender, alternate, ratio, summary
 
 OURS = "temporal-once"
 NewDatabase = Callable[[], str]
@@ -29,20 +29,19 @@ async def against_peers(postgres: NewDatabase, sqlite: NewDatabase, rounds: int)
         async def pair(new_database: NewDatabase) -> dict[str, Contender]:
             guard = await stack.enter_async_context(ours(new_database()))
             peer = await stack.enter_async_context(peers.exactly_once(new_database()))
-            return {OURS: in_tasks(guard.call), **peer}
+            return {OURS: guard.contend, **peer}
 
         on_postgres, on_sqlite = await pair(postgres), await pair(sqlite)
         others = {
             "DBOS": stack.enter_context(peers.dbos(postgres())),
             "Powertools on Redis": stack.enter_context(peers.powertools()),
-            "bare driver": await stack.enter_async_context(
-                peers.floor(await stack.enter_async_context(ours(postgres())))
-            ),
+            "bare driver": await stack.enter_async_context(peers.floor(postgres())),
         }
         return {
             "postgres_64": report(await alternate(on_postgres | others, 64, rounds, 1.5)),
             "postgres_1": report(await alternate(on_postgres | others, 1, rounds, 1)),
-            "replay_64": report(await alternate(on_postgres, 64, rounds, 1, repeats=True)),
+            "replay_64": report(await alternate(on_postgres, 64, rounds, 1, repeated=1)),
+            "half_repeats_64": report(await alternate(on_postgres, 64, rounds, 1, repeated=0.5)),
             "sqlite_64": report(await alternate(on_sqlite, 64, rounds, 1)),
             "sqlite_1": report(await alternate(on_sqlite, 1, rounds, 0.5)),
         }
@@ -55,5 +54,5 @@ async def large_table(postgres: NewDatabase, rounds: int, records: int) -> dict[
         connection.execute("SELECT setval('once_operations_serial_seq', %s)", [records])
         connection.execute("CHECKPOINT")  # or the rounds would pay for writing the seed out
     async with ours(large) as full, ours(postgres()) as empty:
-        contenders = {OURS: in_tasks(full.call), "empty": in_tasks(empty.call)}
+        contenders = {OURS: full.contend, "empty": empty.contend}
         return {"large_table": report(await alternate(contenders, 64, rounds, 2), "empty")}

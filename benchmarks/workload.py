@@ -25,8 +25,8 @@ class Receipt(BaseModel):
     note: str = ""
 
 
-# Guards a batch of requests with this many callers at once.
-Contender = Callable[[Sequence[Charge], int], Awaitable[None]]
+# Guards requests with this many callers at once. One that prepares first returns its own time.
+Contender = Callable[[Sequence[Charge], int], Awaitable[float | None]]
 
 
 def charges(count: int, note: str = "") -> list[Charge]:
@@ -77,8 +77,8 @@ def in_threads(call: Callable[[Charge], Any]) -> Contender:
 
 async def rate(contender: Contender, requests: Sequence[Charge], callers: int) -> float:
     began = time.perf_counter()
-    await contender(requests, callers)
-    return len(requests) / (time.perf_counter() - began)
+    took = await contender(requests, callers)
+    return len(requests) / (took or time.perf_counter() - began)
 
 
 async def alternate(
@@ -87,9 +87,12 @@ async def alternate(
     rounds: int,
     seconds: float,
     *,
-    repeats: bool = False,
+    repeated: float = 0,
 ) -> dict[str, list[float]]:
-    """Calls a second in each round. Contenders take turns, so a noisy moment hits them alike."""
+    """Calls a second in each round. Contenders take turns, so a noisy moment hits them alike.
+
+    `repeated` is the share of calls, picked at random, whose key is settled already.
+    """
     sizes = {}
     for name, contender in contenders.items():
         await contender(charges(2), 1)  # connections open lazily, and not all of them safely
@@ -101,8 +104,8 @@ async def alternate(
     for _ in range(rounds):
         for name, contender in contenders.items():
             requests = charges(sizes[name])
-            if repeats:
-                await contender(requests, callers)
+            if repeated:
+                await contender(random.sample(requests, int(len(requests) * repeated)), callers)
             rates[name].append(await rate(contender, requests, callers))
     return rates
 

@@ -10,10 +10,12 @@ from temporal_once import (
     NotSent,
     OperationConflict,
     OutcomeUnknown,
+    RequestMismatch,
     StoreUnavailable,
     current_operation,
     guarded,
 )
+from temporal_once.guard.guard import REPEATS_TO_READ_FIRST
 from temporal_once.store.sealing import Origin
 from tests.guard.rig import (
     NO_QUERY,
@@ -37,6 +39,25 @@ async def test_a_first_call_costs_two_writes_and_repeats_replay(rig):
     assert await node.call(provider.charge, workflow="another") == "receipt 1"
     assert await node.call(provider.charge, Charge(tenant="other")) == "receipt 2"
     assert len(provider.ledger) == 2
+
+
+async def test_a_run_of_repeats_stops_writing_until_a_new_key_comes(rig):
+    provider = Provider()
+    node = await rig.node(provider)
+
+    async def cost(*request):
+        node.store.writes = node.store.reads = 0
+        return await node.call(provider.charge, *request), node.store.writes, node.store.reads
+
+    for _ in range(1 + REPEATS_TO_READ_FIRST):
+        await cost()
+    assert await cost() == ("receipt 1", 0, 1)
+    with pytest.raises(RequestMismatch):
+        await cost(Charge(amount=11))
+    with pytest.raises(OperationConflict):
+        await node.call(provider.charge, namespace="staging")
+    assert await cost(Charge(order="new")) == ("receipt 2", 2, 1)
+    assert await cost(Charge(order="newer")) == ("receipt 3", 2, 0)
 
 
 async def test_with_the_store_down_the_body_does_not_run(rig):

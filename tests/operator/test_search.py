@@ -5,6 +5,8 @@ import pytest
 
 from benchmarks.operator import NAMES, seed
 from temporal_once.operator import Filter, NoSuchItem, Operator, State, search, statistics
+from temporal_once.store import tables
+from temporal_once.store.database import Database
 from tests.operator.scene import SIGNED
 
 
@@ -22,9 +24,23 @@ def matches(operation, wanted, now):
     )
 
 
+async def unfile(url, serials):
+    """As if their worker had died before it filed them."""
+
+    def forget(connection):
+        connection.execute(tables.terms.delete().where(tables.terms.c.operation.in_(serials)))
+        note = {"first": min(serials), "serials": ",".join(map(str, serials))}
+        connection.execute(tables.unfiled.insert(), note)
+
+    database = Database(url)
+    await database.write(forget)
+    await database.close()
+
+
 async def test_any_filters_give_what_a_scan_would(database_url, monkeypatch):
     monkeypatch.setattr(search, "CANDIDATES_PER_PAGE", 97)
     await seed(database_url, 600)
+    await unfile(database_url, [n for n in range(420, 601) if n % 7])
     chance = random.Random(1)
     async with Operator(database_url) as operator:
         everything = await operator.operations(limit=1000)
@@ -60,16 +76,21 @@ async def test_any_filters_give_what_a_scan_would(database_url, monkeypatch):
         assert counts == {state: sum(o.state is state for o in everything) for state in State}
 
 
-async def test_values_match_whole_however_they_are_typed(scene_on_each):
-    scene = scene_on_each
-    for order_id in ("café", "1042", "10421", '50%_"x"', " padded"):
+@pytest.mark.parametrize("filed", [True, False])
+async def test_values_match_whole_however_they_are_typed(scene_on_each, filed):
+    scene, long = scene_on_each, "x" * 600
+    for order_id in ("café", "1042", "10421", '50%_"x"', " padded", f"{long}1", f"{long}2"):
         await scene.call("charge", order_id)
+    if not filed:
+        await unfile(scene.url, range(1, 8))
     async with scene.operator() as operator:
         for typed, meant in {
             "cafe\u0301": ["café"],
             " 1042\n": ["1042"],
             '50%_"x"': ['50%_"x"'],
             " padded": [" padded"],
+            f"{long}1": [f"{long}1"],
+            long[:500]: [],
             "%": [],
             "CAFÉ": [],
             "a\0b": [],

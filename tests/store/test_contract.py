@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import json
 import uuid
 
 import pytest
 from msgspec.structs import replace
-from sqlalchemy import create_engine, func, select
+from sqlalchemy import create_engine, select
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from temporal_once import StoreUnavailable
+from temporal_once.operator import queries
+from temporal_once.rules import sending
 from temporal_once.rules.record import Change, Definition, Policy, Record, Sealed, State
-from temporal_once.store import tables
+from temporal_once.store import tables, usual
 from temporal_once.store.memory import MemoryStore
 from temporal_once.store.sql import SqlStore
 from tests.support.pgbouncer import pgbouncer
@@ -50,6 +53,15 @@ def new_record(**fields):
 
 def change(record, **more):
     return Change(record, "claimed", **more)
+
+
+async def journal_of(store, record):
+    def read(connection):
+        serial = select(tables.operations.c.serial).where(tables.operations.c.id == record.id)
+        return queries.journal_of(connection, connection.scalar(serial))
+
+    rows = await store.database.read(read)
+    return [(r.revision, r.event, r.state, r.detail and json.loads(r.detail)) for r in rows]
 
 
 async def test_a_record_reads_back_whole(store):
@@ -121,14 +133,69 @@ async def test_a_definition_keeps_its_first_key_and_takes_the_new_policy(store):
     assert known["charge"].guarded_for >= 0.04
 
 
+def call_without_a_fault(n, size):
+    """The two changes that the rules make for it."""
+    policy = Policy(lease=30 + n, review_after=60, retention=3600 if n % 2 else None)
+    blank = new_record(
+        revision=0,
+        sends=0,
+        state=State.OPEN,
+        key=json.dumps({"order": f'{n} Zoë "\\ {{,}} NULL'}, ensure_ascii=False),
+        workflow_id=None if n % 3 == 1 else f"größe {n}",
+        request=bytes([n]) * size,
+        request_size=size,
+    )
+    claim = sending.claim(blank, policy, 2**63 - 1 - n, blank, {"attempt": n}, ())
+    ending = sending.Ending(sending.Ended.SUCCEEDED, Sealed(b"\0" * n, n))
+    return claim, sending.finish(claim.record, policy, claim.record, ending)
+
+
 @on_sql_only
-async def test_waiting_calls_share_a_commit_and_each_has_its_journal_row(store):
+@pytest.mark.parametrize(("callers", "size"), [(1, 0), (60, 200_000)])
+async def test_the_usual_writes_store_what_any_other_would(store, callers, size):
+    claims, successes = zip(*(call_without_a_fault(n, size) for n in range(callers)), strict=True)
+    assert all(map(usual.is_first_claim, claims)) and all(map(usual.is_prompt_success, successes))
+    times = ("created_at", "updated_at", "claimed_at", "stops_at", "check_at", "purge_at")
+    query = select(tables.operations.c["id", *times])
+    for changes in (claims, successes):
+        assert all(await asyncio.gather(*map(store.write, changes)))
+        assert not any(await asyncio.gather(*map(store.write, changes)))
+        rows = {row.id: row for row in await store.database.read(lambda c: c.execute(query).all())}
+        for claim, written in zip(claims, changes, strict=True):
+            found, row = await store.read(written.record.id), rows[written.record.id]
+            untimed = replace(found, created_at=0, updated_at=0, read_at=0)
+            assert replace(untimed, claimed_at=None, stops_at=None) == written.record
+            assert row.claimed_at == row.created_at <= row.updated_at
+            assert row.stops_at == pytest.approx(row.created_at + claim.stops_in, abs=0.01)
+            for at, wait in ((row.check_at, written.check_in), (row.purge_at, written.purge_in)):
+                assert at == (wait and pytest.approx(row.updated_at + wait, abs=0.01))
+    for n, success in enumerate(successes):
+        await store.write(Change(replace(success.record, revision=3), "undo_began"))
+        assert await journal_of(store, success.record) == [
+            (1, "claimed", "running", {"attempt": n}),
+            (2, "succeeded", "succeeded", None),
+            (3, "undo_began", "succeeded", None),
+        ]
+
+
+async def test_each_write_of_a_mixed_batch_learns_its_own_fate(store):
+    calls = [call_without_a_fault(n, 1) for n in range(12)]
+    for step in range(2):
+        changes = [call[step] for call in calls]
+        assert all(await asyncio.gather(*map(store.write, changes[::3])))
+        assert await asyncio.gather(*map(store.write, changes)) == [False, True, True] * 4
+
+
+@on_sql_only
+async def test_waiting_calls_share_a_commit_and_each_has_its_journal_entry(store):
     commits = []
     store.on_latency = commits.append
-    assert all(await asyncio.gather(*(store.write(change(new_record())) for _ in range(200))))
+    records = [new_record() for _ in range(200)]
+    claims = (store.write(change(record, detail={"attempt": 1})) for record in records)
+    assert all(await asyncio.gather(*claims))
     assert len(commits) <= 4
-    rows = select(func.count()).select_from(tables.journal)
-    assert await store.database.read(lambda connection: connection.scalar(rows)) == 200
+    for record in records:
+        assert await journal_of(store, record) == [(1, "claimed", "running", {"attempt": 1})]
 
 
 @on_sql_only

@@ -59,6 +59,14 @@ async def test_a_newer_schema_is_refused(store):
         await store.open()
 
 
+async def test_a_database_that_lacks_a_column_is_refused_at_the_start(store):
+    await store.open()
+    drop = text("ALTER TABLE once_operations DROP COLUMN succeeded_at")
+    await store.database.write(lambda connection: connection.execute(drop).close())
+    with pytest.raises(ConfigurationError, match=r"lacks once_operations\.succeeded_at\. Follow"):
+        await store.open()
+
+
 async def test_readers_do_not_create_a_database(store, tmp_path):
     with pytest.raises(ConfigurationError, match=r"no database at|no temporal-once tables"):
         await store.open(create=False)

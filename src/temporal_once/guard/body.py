@@ -28,6 +28,7 @@ class Body:
 
     def __init__(
         self,
+        loop: asyncio.AbstractEventLoop,
         declaration: object,
         in_thread: bool,
         start_by: float,
@@ -40,7 +41,7 @@ class Body:
         self.prepare: Callable[[], Coroutine[Any, Any, None]] | None = None
         self._is_cancelled = is_cancelled
         self._barred = False
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         if in_thread:
             self._lock = threading.Lock()
             self.thread_outcome: Future[tuple[Any, BaseException | None]] = Future()

@@ -29,6 +29,9 @@ from temporal_once.store.sql import SqlStore
 DEFAULT_LEASE = timedelta(seconds=30)
 # An attempt that stops waiting this much early can still tell Temporal why.
 _TIME_TO_REPORT = 0.25
+# After this many repeats in a row, as when a batch is run again, the next call is likely one too.
+REPEATS_TO_READ_FIRST = 16
+_MAY_BE_SENT = UNANSWERED | {State.OPEN}
 
 
 class Guard:
@@ -52,6 +55,7 @@ class Guard:
         )
         self._shares_with = frozenset(shares_with)
         self._guarded_since: dict[str, float] = {}
+        self._repeats_in_a_row = 0
 
     async def declare(self, operations: Sequence[Operation]) -> None:
         """Check the operations against the store's memory of them. Call it before `run`."""
@@ -59,7 +63,8 @@ class Guard:
             if operation.declaration.transactional:
                 self._sql_store(operation).database.engine(sync=operation.in_thread)
         known = await self._store.declare([operation.definition for operation in operations])
-        now = asyncio.get_running_loop().time()
+        self.runtime.loop = asyncio.get_running_loop()
+        now = self.runtime.loop.time()
         for operation in operations:
             first = known[operation.name]
             fields = operation.key_fields
@@ -90,18 +95,22 @@ class Guard:
 
     async def _run(self, request: Request, call: Call) -> Any:
         operation = request.operation
-        # A first call bets that there is no record, and so needs no read.
-        record = (
-            request.blank if call.attempt == 1 else await self._read_or_adopt(request, call.age)
-        )
+        record = request.blank  # a first call bets that there is no record, and so needs no read
+        if call.attempt > 1:
+            record = await self._read_or_adopt(request, call.age)
+        elif self._repeats_in_a_row >= REPEATS_TO_READ_FIRST:
+            record = await self._store.read(record.id) or record
+            if not record.revision:
+                self._repeats_in_a_row = 0
         while True:
             stop_by = math.inf
-            if record.revision:
+            if record.revision and not _is_identical(request, record):
                 await self._require_match(request, record)
             if record.state in UNANSWERED:
                 standing = await self._await_answer(operation, record, call, may_send=True)
                 record, stop_by = standing.record, standing.resend_until or math.inf
-            if record.state is not State.OPEN and record.state not in UNANSWERED:
+            if record.state not in _MAY_BE_SENT:
+                self._repeats_in_a_row += 1
                 return await self._replay(operation, record)
             if operation.declaration.transactional:
                 database = self._sql_store(operation).database
@@ -109,6 +118,11 @@ class Guard:
             else:
                 sent = await Sender(self.runtime, request, call, stop_by).send(record)
             if isinstance(sent, Sent):
+                self._repeats_in_a_row = 0
+                record = sent.record
+                if sent.stored and self._has_result(record):
+                    self._metrics.result(record.name, record.result_size)
+                    return sent.result
                 return await self._respond(operation, call, sent)
             record = sent
 
@@ -188,7 +202,7 @@ class Guard:
     async def _read_or_adopt(self, request: Request, age: float) -> Record:
         record = await reread(self._store, request.blank)
         # Two ages, each on one clock, so that skew between Temporal and the database cannot matter.
-        guarded_for = asyncio.get_running_loop().time() - self._guarded_since[record.name]
+        guarded_for = self.runtime.loop.time() - self._guarded_since[record.name]
         if record.revision or age <= guarded_for:
             return record
         policy, payloads = request.operation.policy, request.payloads_for(record)
@@ -217,7 +231,7 @@ class Guard:
         self, operation: Operation, record: Record, call: Call, *, may_send: bool
     ) -> Standing:
         """Wait inside the attempt: failing it to wait would use up the caller's attempts."""
-        clock = asyncio.get_running_loop().time
+        clock = self.runtime.loop.time
         standing, pauses = Standing(record), self.runtime.pauses()
         while True:
             standing = await reconcile(
@@ -240,10 +254,8 @@ class Guard:
             )
 
     async def _respond(self, operation: Operation, call: Call, sent: Sent) -> Any:
+        """For an attempt whose own result is not the one stored."""
         record, error = sent.record, sent.error
-        if sent.stored and record.state is State.SUCCEEDED and self._is_deliverable(record):
-            self._metrics.result(record.name, record.result_size)
-            return sent.result
         if record.state is State.OPEN and sent.harmless:
             if isinstance(error, errors.NotSent):
                 raise error
@@ -255,11 +267,16 @@ class Guard:
             record, None if sent.harmless else error, call.non_retryable_types
         ) from error
 
-    def _is_deliverable(self, record: Record) -> bool:
-        return record.result is not None and not self._payloads.is_too_large(record.result_size)
+    def _has_result(self, record: Record) -> bool:
+        """One that stands, and that Temporal can deliver."""
+        return (
+            record.state is State.SUCCEEDED
+            and record.result is not None
+            and record.result_size <= self._payloads.max_result_bytes
+        )
 
     async def _replay(self, operation: Operation, record: Record) -> Replay:
-        if record.state is State.SUCCEEDED and self._is_deliverable(record):
+        if self._has_result(record):
             return await self._payloads.stored_result(operation, record)
         if record.state is State.DECLINED:
             raise await self._payloads.stored_refusal(record)
@@ -271,6 +288,10 @@ class Guard:
                 f"{operation.name} is transactional, so it needs a database. Pass `database=`."
             )
         return self._store
+
+
+def _is_identical(request: Request, record: Record) -> bool:
+    return record.request == request.blank.request and record.namespace == request.blank.namespace
 
 
 def _closed(record: Record) -> ApplicationError:

@@ -1,6 +1,7 @@
 """Requests, results, refusals and checkpoints, to and from their stored form."""
 
 import asyncio
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ class Payloads:
     ) -> None:
         self._store = store
         self.sealers = Sealers(converter)
-        self.max_result_bytes = None if converter.external_storage else max_result_bytes
+        unlimited = converter.external_storage or max_result_bytes is None
+        self.max_result_bytes = sys.maxsize if unlimited else max_result_bytes or 0
 
     async def request(
         self, operation: Operation, origin: Origin, args: Sequence[Any], *, typed: bool = True
@@ -47,7 +49,8 @@ class Payloads:
                 args = _arguments(operation, sealer, sealer.converter.to_payloads(args))
             key = operation.key(args)
             id, shown = operation.id_of(key), key.as_json()
-            payloads = sealer.converter.to_payloads(args)
+            sealed = sealer.seal_model(args[0]) if len(args) == 1 else None
+            payloads = () if sealed else sealer.converter.to_payloads(args)
         except InvalidRequest:
             raise
         except Exception as error:
@@ -55,7 +58,7 @@ class Payloads:
                 f"The arguments of {operation.name!r} do not fit its signature, or cannot be "
                 f"serialised ({type(error).__name__})."
             ) from error
-        sealed = await sealer.seal_payloads(payloads)
+        sealed = sealed or await sealer.seal_payloads(payloads)
         blank = Record(
             id,
             operation.name,
@@ -104,19 +107,18 @@ class Payloads:
         """A result that cannot be stored or delivered is a success all the same."""
         sealer = self.sealers.of(record)
         try:
-            sealed = await _patiently(sealer, sealer.converter.to_payloads([result]))
+            sealed = sealer.seal_model(result) or await _patiently(
+                sealer, sealer.converter.to_payloads([result])
+            )
         except Exception as error:
             why = f"The result cannot be serialised ({type(error).__name__})."
             return Ending(Ended.SUCCEEDED, undeliverable=why)
-        if self.is_too_large(sealed.size):
+        if sealed.size > self.max_result_bytes:
             why = (
                 f"The result takes {sealed.size} bytes, over the limit of {self.max_result_bytes}."
             )
             return Ending(Ended.SUCCEEDED, sealed, undeliverable=why)
         return Ending(Ended.SUCCEEDED, sealed)
-
-    def is_too_large(self, size: int) -> bool:
-        return self.max_result_bytes is not None and size > self.max_result_bytes
 
     async def refusal(self, record: Record, error: BaseException) -> Ending:
         sealer = self.sealers.of(record)
@@ -141,8 +143,9 @@ class Payloads:
         )
 
     async def stored_result(self, operation: Operation, record: Record) -> Replay:
-        [payload] = await self._load(record, record.result or b"")
-        return Replay(payload, self.sealers.of(record), operation.parameters.result_hint)
+        sealer = self.sealers.of(record)
+        payloads = await sealer.load(self._store, record, record.result or b"")
+        return Replay(payloads[0], sealer, operation.parameters.result_hint)
 
     async def holds_result(self, operation: Operation, record: Record, result: Any) -> bool:
         if record.result is None:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 import random
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from typing import Any, Protocol
 
 from temporal_once.guard.metrics import Metrics
@@ -23,6 +23,8 @@ class Leaseholder(Protocol):
 
 
 class Runtime:
+    loop: asyncio.AbstractEventLoop  # known once the guard is declared
+
     def __init__(
         self,
         store: Store,
@@ -50,21 +52,18 @@ class Runtime:
         self._holders.pop(holder, None)
 
     def _schedule_tick(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(
-            self._tick, self._tend, loop.time, context=contextvars.Context()
-        )
+        self._timer = self.loop.call_later(self._tick, self._tend, context=contextvars.Context())
 
-    def _tend(self, clock: Callable[[], float]) -> None:
+    def _tend(self) -> None:
         self._timer = None
         if self._holders:
             self._schedule_tick()
-        now = clock()
+        now = self.loop.time()
         for holder in tuple(self._holders):
             holder.tend(now, self._tick)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = asyncio.get_running_loop().create_task(work)
+        task = self.loop.create_task(work)
         self._tasks[task] = None
         task.add_done_callback(self._forget)
         return task

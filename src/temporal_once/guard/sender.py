@@ -56,7 +56,7 @@ class Sender:
     def __init__(
         self, runtime: Runtime, request: Request, call: Call, stop_by: float = math.inf
     ) -> None:
-        self.loop = asyncio.get_running_loop()
+        self.loop = loop = runtime.loop
         self._runtime = runtime
         self._request = request
         self._call = call
@@ -64,7 +64,7 @@ class Sender:
         self._stop_by = stop_by
         self._running = self._renewing = self._interrupted = self._overran = False
         operation = request.operation
-        self.body = Body(operation.declaration, operation.in_thread, 0.0, call.is_cancelled)
+        self.body = Body(loop, operation.declaration, operation.in_thread, 0.0, call.is_cancelled)
 
     async def send(self, record: Record) -> Sent | Record:
         """Returns the newer record instead if someone else changed it first."""
@@ -107,7 +107,7 @@ class Sender:
             error = raised
         current.reset(token)
         body.bar()
-        cancellation = self._cancellation(error)
+        cancellation = self._cancellation(error) if error or self._interrupted else None
         if error and body.in_thread and body.started:
             if not body.thread_outcome.done():
                 self._runtime.spawn(self._outlast_thread())

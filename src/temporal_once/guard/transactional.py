@@ -29,7 +29,9 @@ async def transact(
 ) -> Sent | Record:
     """Like `Sender.send`. The uncommitted claim is the lock that duplicates wait on."""
     operation = request.operation
-    body = Body(operation.declaration, operation.in_thread, call.deadline, call.is_cancelled)
+    body = Body(
+        runtime.loop, operation.declaration, operation.in_thread, call.deadline, call.is_cancelled
+    )
     work = _transact(runtime, database, request, call, record, body)
     try:
         # A thread cannot be stopped, so its transaction must outlive a cancelled attempt.

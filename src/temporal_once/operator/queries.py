@@ -12,7 +12,8 @@ from temporal_once.store.clock import Now
 from temporal_once.store.inbox_ledger import decode_head
 from temporal_once.store.inbox_tables import subjects
 from temporal_once.store.reviews import IS_OPEN
-from temporal_once.store.tables import journal, operations, review_history, reviews, terms
+from temporal_once.store.tables import operations, review_history, reviews, terms
+from temporal_once.store.usual import whole_journal
 
 # The conditions of two partial indexes. SQLite uses one only if a query spells its condition out.
 IS_UNSETTLED = operations.c.check_at.is_not(None)
@@ -65,8 +66,8 @@ def operation(connection: Connection, given: str) -> OperationView:
 
 
 def journal_of(connection: Connection, serial: int) -> Sequence[Row[Any]]:
-    query = select(journal).where(journal.c.operation == serial)
-    ordered = query.order_by(journal.c.revision, journal.c.note != 0, journal.c.at)
+    journal = whole_journal(serial).subquery()
+    ordered = select(journal).order_by(journal.c.revision, journal.c.note != 0, journal.c.at)
     return connection.execute(ordered).all()
 
 

@@ -1,4 +1,4 @@
-"""Finds operations with the indexes that every call already pays for.
+"""Finds operations by their terms, their state and their age.
 
 Each filter that has an index can list serials, newest first. The sparsest one is walked and the
 others are probed, in subqueries that no planner can turn into a scan.
@@ -6,33 +6,32 @@ others are probed, in subqueries that no planner can turn into a scan.
 
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from sqlalchemy import (
-    JSON,
     ColumnElement,
     Connection,
     Select,
-    cast,
+    exists,
     false,
     func,
     literal_column,
     or_,
     select,
     true,
-    type_coerce,
 )
 
 from temporal_once.operator import queries
 from temporal_once.operator.views import Page
 from temporal_once.rules.record import State
 from temporal_once.store.clock import Now
-from temporal_once.store.sealing import Origin
+from temporal_once.store.filing import filed_below
 from temporal_once.store.tables import operations, terms
+from temporal_once.store.terms import LONGEST_TERM, first_workflow, key_values
 
 # Two common filters that never meet would otherwise walk an index to its end in one read.
 CANDIDATES_PER_PAGE = 20_000
@@ -76,7 +75,8 @@ class _Index(NamedTuple):
 def page(connection: Connection, wanted: Filter, before: int | None, limit: int) -> Page:
     floor, end = queries.serial_range(connection)
     before = end if before is None else max(0, min(before, end))
-    indexes, conditions = _plan(connection, wanted)
+    unfiled = filed_below(connection) or end
+    indexes, conditions = _plan(connection, wanted, unfiled)
     now = connection.execute(select(Now())).scalar_one()
     if wanted.older_than is not None:
         moment = now - wanted.older_than.total_seconds()
@@ -87,10 +87,35 @@ def page(connection: Connection, wanted: Filter, before: int | None, limit: int)
         conditions.append(_row.c.created_at >= moment)
         floor = _first_since(connection, moment - _ORDER_SLACK_SECONDS, floor, before)
 
-    def reach(index: _Index) -> int:
-        last = index.walk(floor, before).offset(CANDIDATES_PER_PAGE - 1).limit(1)
-        return connection.scalar(last) or floor
+    # First the newest records, whose terms may still be missing, and then the rest.
+    found: list[int] = []
+    stop = before
+    termless = [index for index in indexes if index.term is None]
+    for low, usable in ((max(floor, unfiled), termless), (floor, indexes)):
+        if stop > low:
+            serials, stop = _walk(connection, usable, conditions, range(low, stop), limit + 1)
+            found += serials
+            if len(found) > limit or stop > low:
+                break
+    more = found[limit - 1] if len(found) > limit else stop if stop > floor else None
+    listed = queries.list_operations(connection, operations.c.serial.in_(found[:limit]))
+    return Page(operations=listed, before=more)
 
+
+def _walk(
+    connection: Connection,
+    indexes: list[_Index],
+    conditions: list[ColumnElement[bool]],
+    among: range,
+    limit: int,
+) -> tuple[Sequence[int], int]:
+    """The matching serials, newest first, and how far down the search could go."""
+
+    def reach(index: _Index) -> int:
+        last = index.walk(among.start, among.stop).offset(CANDIDATES_PER_PAGE - 1).limit(1)
+        return connection.scalar(last) or among.start
+
+    indexes = indexes or [_Index(operations.c.serial, true())]
     stop, walked = min(((reach(index), index) for index in indexes), key=lambda pair: pair[0])
     other = terms.alias("other")
     probes = [
@@ -98,22 +123,25 @@ def page(connection: Connection, wanted: Filter, before: int | None, limit: int)
         for term in {index.term for index in indexes} - {None, walked.term}
     ]
     probes.append(select(_row.c.serial).where(_row.c.serial == walked.serial, *conditions))
-    matching = walked.walk(stop, before).where(*(p.scalar_subquery().is_not(None) for p in probes))
-    found = connection.scalars(matching.limit(limit + 1)).all()
-    more = found[limit - 1] if len(found) > limit else stop if stop > floor else None
-    listed = queries.list_operations(connection, operations.c.serial.in_(found[:limit]))
-    return Page(operations=listed, before=more)
+    passes = (probe.scalar_subquery().is_not(None) for probe in probes)
+    return connection.scalars(walked.walk(stop, among.stop).where(*passes).limit(limit)).all(), stop
 
 
-def _plan(connection: Connection, wanted: Filter) -> tuple[list[_Index], list[ColumnElement[bool]]]:
-    """The indexes that could be walked, and what a row must satisfy besides having their terms."""
+def _plan(
+    connection: Connection, wanted: Filter, unfiled: int
+) -> tuple[list[_Index], list[ColumnElement[bool]]]:
+    """The indexes that could be walked, and all that a record must satisfy."""
     indexes: list[_Index] = []
     conditions: list[ColumnElement[bool]] = []
 
     def require_term(typed: str) -> str:
-        term = _as_stored(connection, typed)
-        indexes.append(_Index(terms.c.operation, terms.c.term == term if term else false(), term))
-        return term or ""
+        term = _as_stored(connection, typed, unfiled)
+        if term is None:
+            indexes.append(_Index(operations.c.serial, false()))
+            return ""
+        indexed = term[:LONGEST_TERM]
+        indexes.append(_Index(terms.c.operation, terms.c.term == indexed, indexed))
+        return term
 
     if wanted.state:
         state = State(wanted.state)
@@ -128,7 +156,7 @@ def _plan(connection: Connection, wanted: Filter) -> tuple[list[_Index], list[Co
     if wanted.name:
         conditions.append(_row.c.name == require_term(wanted.name))
     if wanted.workflow:
-        first = _first_workflow(connection)
+        first = first_workflow(connection.dialect.name, _row)
         conditions.append(first == require_term(wanted.workflow))
     if wanted.tenant:
         conditions.append(_has_field(TENANT_FIELDS, require_term(wanted.tenant)))
@@ -136,24 +164,25 @@ def _plan(connection: Connection, wanted: Filter) -> tuple[list[_Index], list[Co
         conditions.append(_has_field((name,), require_term(value)))
     if wanted.search:
         id = queries.as_uuid(wanted.search)
-        if id and not _as_stored(connection, wanted.search):
+        if id and not _as_stored(connection, wanted.search, unfiled):
             indexes.append(_Index(operations.c.serial, operations.c.id == id))
             conditions.append(_row.c.id == id)
         else:
-            require_term(wanted.search)
+            conditions.append(_has_term(connection, require_term(wanted.search)))
     if any(index.where is false() for index in indexes):
         conditions.append(false())
-    return indexes or [_Index(operations.c.serial, true())], conditions
+    return indexes, conditions
 
 
-def _as_stored(connection: Connection, typed: str) -> str | None:
+def _as_stored(connection: Connection, typed: str, unfiled: int) -> str | None:
     """The term that was meant: pasting adds spaces, and keyboards differ in composition."""
     if not queries.is_storable(typed):
         return None
     forms = [unicodedata.normalize(form, typed.strip()) for form in ("NFC", "NFD")]
     for term in dict.fromkeys((typed, typed.strip(), *forms)):
-        newest = select(func.max(terms.c.operation)).where(terms.c.term == term)
-        if connection.scalar(newest) is not None:
+        newest = select(func.max(terms.c.operation)).where(terms.c.term == term[:LONGEST_TERM])
+        recent = select(_row.c.serial).where(_row.c.serial >= unfiled, _has_term(connection, term))
+        if connection.scalar(newest) or connection.scalar(recent.limit(1)):
             return term
     return None
 
@@ -169,11 +198,17 @@ def _has_field(names: tuple[str, ...], value: str) -> ColumnElement[bool]:
     return or_(false(), *(func.replace(_row.c.key, n, "") != _row.c.key for n in needles))
 
 
-def _first_workflow(connection: Connection) -> ColumnElement[str]:
-    convert: Any = type_coerce if connection.dialect.name == "sqlite" else cast
-    position = Origin.__struct_fields__.index("workflow_id")
-    found: ColumnElement[str] = convert(_row.c.context, JSON)[position].as_string()
-    return found
+def _has_term(connection: Connection, term: str) -> ColumnElement[bool]:
+    """For records that are filed or not. Only the index knows the ids of later generations."""
+    dialect, other = connection.dialect.name, terms.alias("filed")
+    value = key_values(dialect, _row).c.value
+    is_filed = exists().where(other.c.term == term, other.c.operation == _row.c.serial)
+    return or_(
+        is_filed if len(term) < LONGEST_TERM else false(),  # the index cuts long terms short
+        _row.c.name == term,
+        first_workflow(dialect, _row) == term,
+        select(value).where(value == term).correlate(_row).exists(),
+    )
 
 
 def _first_since(connection: Connection, moment: float, low: int, high: int) -> int:

@@ -39,12 +39,12 @@ class Batcher(Generic[Item, Result]):
         self._task: asyncio.Task[None] | None = None
 
     def submit(self, item: Item) -> asyncio.Future[Result]:
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[Result] = loop.create_future()
-        self._waiting.append((item, future))
         if self._task is None:
+            self._loop = asyncio.get_running_loop()  # a system call, before Python 3.12
             # An empty context, so that the flush does not pass for the caller that started it.
-            self._task = loop.create_task(self._work(), context=contextvars.Context())
+            self._task = self._loop.create_task(self._work(), context=contextvars.Context())
+        future: asyncio.Future[Result] = self._loop.create_future()
+        self._waiting.append((item, future))
         return future
 
     async def drain(self) -> None:

@@ -8,7 +8,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, literal, select
+from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, literal, select
+from sqlalchemy.engine.interfaces import DBAPICursor
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
@@ -36,6 +37,8 @@ class Database:
             self._sync = self.is_sqlite
         self._threads = ThreadPoolExecutor(8, "temporal-once")
         self._write_lock = asyncio.Lock()
+        self._writer = ThreadPoolExecutor(1, "temporal-once-writer")
+        self._held: PoolProxiedConnection | None = None  # only the writer's thread touches it
 
     def __str__(self) -> str:
         return engines.describe(self.url)
@@ -61,6 +64,33 @@ class Database:
         """Run `work` in one transaction, and commit it."""
         async with self._turn_to_write():
             return await self._run(work, {})
+
+    async def write_to_sqlite(self, work: Callable[[DBAPICursor], T]) -> T:
+        """As `write`, on the driver's own cursor: a checkout costs more than SQLite's work does."""
+        loop = asyncio.get_running_loop()
+        async with self._write_lock:
+            return await loop.run_in_executor(self._writer, self._on_held_connection, work)
+
+    def _on_held_connection(self, work: Callable[[DBAPICursor], T]) -> T:
+        with self.translating_errors():
+            if self._held is None:
+                engine = self.engine(sync=True)
+                assert isinstance(engine, Engine)
+                self._held = engine.raw_connection()
+            try:
+                cursor = self._held.cursor()
+                cursor.execute(engines.BEGIN_WRITING)
+                result = work(cursor)
+                cursor.execute("COMMIT")
+            except BaseException:
+                self._release_held_connection()  # which rolls it back
+                raise
+            return result
+
+    def _release_held_connection(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            held.close()
 
     async def is_down(self) -> bool:
         """Whether even an empty write fails, so that no particular row is to blame."""
@@ -105,26 +135,25 @@ class Database:
                 await asyncio.shield(session.close())
 
     @contextmanager
-    def translating_errors(self, *also: type[Exception]) -> Iterator[None]:
-        database_errors: tuple[type[Exception], ...] = (
-            SQLAlchemyError,
-            sqlite3.Error,
-            OSError,
-            *also,
-        )
+    def translating_errors(self) -> Iterator[None]:
         try:
             yield
-        except database_errors as error:
-            # Only the first line, and no cause: drivers quote statements and connection settings.
-            cause = error.orig if isinstance(error, DBAPIError) else error
-            reason = str(cause).partition("\n")[0] or type(cause).__name__
-            for secret in (self.url.password, self.url.query.get("password")):
-                reason = reason.replace(str(secret), "***") if secret else reason
-            raise StoreUnavailable(f"The database {self} cannot be used: {reason}") from None
+        except (SQLAlchemyError, sqlite3.Error, OSError) as error:
+            raise self.unavailable(error) from None
+
+    def unavailable(self, error: Exception) -> StoreUnavailable:
+        """Only the first line. Raise it with no cause: drivers quote statements and settings."""
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        reason = str(cause).partition("\n")[0] or type(cause).__name__
+        for secret in (self.url.password, self.url.query.get("password")):
+            reason = reason.replace(str(secret), "***") if secret else reason
+        return StoreUnavailable(f"The database {self} cannot be used: {reason}")
 
     async def close(self) -> None:
         """Release the connections. A later call opens new ones."""
         self._write_lock = asyncio.Lock()
+        if self._held is not None:
+            await asyncio.wrap_future(self._writer.submit(self._release_held_connection))
         while self.owns_engine and self._engines:
             _, engine = self._engines.popitem()
             if isinstance(engine, Engine):

@@ -11,6 +11,8 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from temporal_once.errors import ConfigurationError
 
 READ_ONLY = "once_read_only"
+# A writer takes SQLite's lock first: upgrading a read to a write fails at once instead of waiting.
+BEGIN_WRITING = "BEGIN IMMEDIATE"
 _LOCK_WAIT_SECONDS = 30
 # A server that vanishes must become an error, not a wait for TCP's own timeout of many minutes.
 _POSTGRES_DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "15", "tcp_user_timeout": "30000"}
@@ -98,6 +100,5 @@ def _prepare_sqlite(connection: Any, _: Any) -> None:
 
 
 def _begin_sqlite(connection: Connection) -> None:
-    # A writer takes the lock first: upgrading a read to a write fails at once instead of waiting.
     reading = connection.get_execution_options().get(READ_ONLY)
-    connection.connection.cursor().execute("BEGIN" if reading else "BEGIN IMMEDIATE")
+    connection.connection.cursor().execute("BEGIN" if reading else BEGIN_WRITING)

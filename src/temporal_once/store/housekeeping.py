@@ -15,14 +15,14 @@ from sqlalchemy import (
     update,
 )
 
+from temporal_once.rules.keys import generation_id
 from temporal_once.rules.record import Record
-from temporal_once.store import definitions
+from temporal_once.store import definitions, filing
 from temporal_once.store.clock import Now
 from temporal_once.store.inbox_tables import outbox
 from temporal_once.store.outbox import wake
 from temporal_once.store.reviews import IS_OPEN
-from temporal_once.store.sealing import Origin
-from temporal_once.store.statements import RECORD_COLUMNS, search_terms, to_record
+from temporal_once.store.statements import RECORD_COLUMNS, to_record
 from temporal_once.store.tables import (
     blobs,
     journal,
@@ -32,6 +32,7 @@ from temporal_once.store.tables import (
     terms,
     waiters,
 )
+from temporal_once.store.terms import terms_of
 
 PURGE_BATCH = 500
 _UNDER_REVIEW = exists().where(reviews.c.operation == operations.c.id, IS_OPEN)
@@ -122,33 +123,34 @@ def count_purgeable(connection: Connection) -> int:
 
 def purge(connection: Connection) -> int:
     """Delete a batch of settled records that have outlived their retention. Returns how many."""
-    query = (
-        select(*RECORD_COLUMNS, operations.c.serial)
-        .where(_purgeable(connection))
-        .limit(PURGE_BATCH)
-    )
+    filing.file_some(connection)
+    query = select(operations.c.serial, operations.c.id, operations.c.generation)
+    query = query.where(_purgeable(connection))
+    if (unfiled := filing.filed_below(connection)) is not None:
+        query = query.where(operations.c.serial < unfiled)  # or its terms would outlive it
+    query = query.limit(PURGE_BATCH)
     rows = connection.execute(query.with_for_update(skip_locked=True, of=operations)).all()
     if not rows:
         return 0
-    records = {row.serial: to_record(row[:-1]) for row in rows}
-    ids = [record.id for record in records.values()]
+    serials, ids = [row.serial for row in rows], [row.id for row in rows]
+    dialect = connection.dialect.name
+    found_by = [
+        *connection.execute(terms_of(dialect, filing.records_among(dialect, serials))),
+        *((generation_id(r.id, n), r.serial) for r in rows for n in range(2, r.generation + 1)),
+    ]
     connection.execute(
         delete(terms).where(
             terms.c.term == bindparam("word"), terms.c.operation == bindparam("serial")
         ),
-        [
-            {"word": term, "serial": serial}
-            for serial, record in records.items()
-            for term in search_terms(record, Origin.of(record).workflow_id)
-        ],
+        [{"word": term, "serial": serial} for term, serial in found_by],
     )
     closed_reviews = select(reviews.c.id).where(reviews.c.operation.in_(ids))
     connection.execute(delete(review_history).where(review_history.c.review.in_(closed_reviews)))
     for table in (reviews, blobs, waiters):
         connection.execute(delete(table).where(table.c.operation.in_(ids)))
-    connection.execute(delete(journal).where(journal.c.operation.in_(records)))
-    connection.execute(delete(operations).where(operations.c.serial.in_(records)))
-    return len(records)
+    connection.execute(delete(journal).where(journal.c.operation.in_(serials)))
+    connection.execute(delete(operations).where(operations.c.serial.in_(serials)))
+    return len(rows)
 
 
 class Backlog(NamedTuple):

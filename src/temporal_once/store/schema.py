@@ -7,6 +7,7 @@ from sqlalchemy import Connection, func, inspect, select, text
 
 from temporal_once.errors import ConfigurationError, StoreUnavailable
 from temporal_once.store.database import Database
+from temporal_once.store.tables import metadata
 
 if TYPE_CHECKING:
     from alembic.script import ScriptDirectory
@@ -24,6 +25,7 @@ async def prepare(database: Database, *, create: bool) -> None:
         found = await database.read(version)
         if found != HEAD and create and (found is None or database.is_sqlite):
             found = await database.write(_upgrade)
+        missing = await database.read(_missing_columns)
         durable = database.is_sqlite or await database.read(_commits_durably)
     except StoreUnavailable as error:
         raise ConfigurationError(
@@ -39,6 +41,10 @@ async def prepare(database: Database, *, create: bool) -> None:
         raise ConfigurationError(
             f"{database} has schema {found}, and this release needs {HEAD}. Run "
             "`temporal-once migrate`."
+        )
+    if missing:
+        raise ConfigurationError(
+            f"{database} lacks {', '.join(missing[:5])}. Follow the upgrade steps in the changelog."
         )
     if not durable:
         raise ConfigurationError(
@@ -57,6 +63,13 @@ def version(connection: Connection) -> str | None:
         return None
     found: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
     return found
+
+
+def _missing_columns(connection: Connection) -> list[str]:
+    found = inspect(connection).get_multi_columns(filter_names=list(metadata.tables))
+    present = {(table, c["name"]) for (_, table), columns in found.items() for c in columns}
+    declared = (column for table in metadata.tables.values() for column in table.c)
+    return [str(column) for column in declared if (column.table.name, column.name) not in present]
 
 
 def _commits_durably(connection: Connection) -> bool:

@@ -1,11 +1,15 @@
 """Payloads on their way into the database and out again, through the user's converter and codec."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
 import msgspec
+from pydantic import BaseModel
+from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload, Payloads
+from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import (
     ActivitySerializationContext,
     DataConverter,
@@ -43,9 +47,22 @@ class Origin(msgspec.Struct, frozen=True, gc=False, array_like=True):
 class Sealer:
     """The user's converter and codec, in one context."""
 
-    def __init__(self, converter: PayloadConverter, codec: PayloadCodec | None) -> None:
+    def __init__(
+        self, converter: PayloadConverter, codec: PayloadCodec | None, *, is_stock: bool = False
+    ) -> None:
+        """`is_stock` says that the converter is Temporal's own for pydantic."""
         self.converter = converter
         self.codec = codec
+        self._has_shortcut = is_stock and codec is None
+
+    def seal_model(self, value: Any) -> Sealed | None:
+        """The bytes of `seal([value])` at a quarter of the cost, if they are plain to foresee."""
+        kind: type = type(value)
+        if self._has_shortcut and _travels_as_json(kind):
+            json = to_json(value)
+            data = _envelope(len(json)) + json
+            return Sealed(data, len(data)) if len(data) <= INLINE_LIMIT else _by_reference(data)
+        return None
 
     async def seal(self, values: Sequence[Any]) -> Sealed:
         return await self.seal_payloads(self.converter.to_payloads(values))
@@ -54,9 +71,7 @@ class Sealer:
         if self.codec and payloads:
             payloads = await self.codec.encode(payloads)
         data = Payloads(payloads=payloads).SerializeToString(deterministic=True)
-        if len(data) <= INLINE_LIMIT:
-            return Sealed(data, len(data))
-        return Sealed(_REFERENCE + sha256(data).digest(), len(data), data)
+        return Sealed(data, len(data)) if len(data) <= INLINE_LIMIT else _by_reference(data)
 
     async def unseal(self, data: bytes) -> Sequence[Payload]:
         payloads = Payloads.FromString(data).payloads
@@ -71,6 +86,23 @@ class Sealer:
         return self.converter.from_payloads([payload], None if hint is None else [hint])[0]
 
 
+def _by_reference(data: bytes) -> Sealed:
+    return Sealed(_REFERENCE + sha256(data).digest(), len(data), data)
+
+
+@lru_cache(maxsize=1024)
+def _travels_as_json(kind: type) -> bool:
+    # Temporal marks a class with an attribute when it is to be converted in another way.
+    return issubclass(kind, BaseModel) and not any("__temporal" in name for name in dir(kind))
+
+
+@lru_cache(maxsize=4096)
+def _envelope(size: int) -> bytes:
+    """What precedes JSON of this size in its sealed form."""
+    payload = Payload(metadata={"encoding": b"json/plain"}, data=bytes(size))
+    return Payloads(payloads=[payload]).SerializeToString()[:-size]
+
+
 class Sealers:
     """Finds the `Sealer` for a record."""
 
@@ -80,7 +112,8 @@ class Sealers:
         probe = data_converter.with_context(Origin("", "", "", "", "", "").context())
         self.converter_reads_context = probe.payload_converter is not converter
         varies = self.converter_reads_context or isinstance(codec, WithSerializationContext)
-        self._shared = None if varies else Sealer(converter, codec)
+        is_stock = data_converter.payload_converter_class is PydanticPayloadConverter
+        self._shared = None if varies else Sealer(converter, codec, is_stock=is_stock)
 
     def of(self, record: Record) -> Sealer:
         return self._shared or self.at(Origin.of(record))

@@ -4,16 +4,27 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 from sqlalchemy import Connection, bindparam, insert, select
 
 from temporal_once.rules.record import Change, Definition, Record
-from temporal_once.store import definitions, schema, statements, writing
+from temporal_once.store import (
+    definitions,
+    schema,
+    statements,
+    usual,
+    usual_postgres,
+    usual_sqlite,
+    wire,
+    writing,
+)
 from temporal_once.store.batching import Batcher
 from temporal_once.store.clock import Now
 from temporal_once.store.database import Database, DatabaseLike
+from temporal_once.store.filing import Filer
+from temporal_once.store.statements import Write
 from temporal_once.store.tables import blobs, journal, operations, waiters
 
 if TYPE_CHECKING:
@@ -26,19 +37,20 @@ class SqlStore:
     def __init__(self, database: DatabaseLike) -> None:
         self.database = Database(database)
         self.on_latency: Callable[[float], None] = lambda seconds: None
+        self.filer = Filer(self.database)
         self._lines: list[Line] = []
         self._batchers: list[Batcher[Any, Any]] = []
         self._reads = self._batcher(self._read_batch)
         self._notes = self._batcher(self._note_batch)
-        self._inserts = self._updates = self._transactions = self._batcher(self._write_batch)
-        if self.database.owns_engine and not self.database.is_sqlite:
-            self._reads = self._batcher(partial(_read_on, self._line(statements.POSTGRES_READ)))
-            self._inserts = self._batcher(
-                partial(_write_on, self._line(statements.POSTGRES_INSERT))
-            )
-            self._updates = self._batcher(
-                partial(_write_on, self._line(statements.POSTGRES_UPDATE))
-            )
+        self._transactions = self._batcher(self._write_batch)
+        self._claims = self._successes = self._updates = self._transactions
+        if self.database.is_sqlite:
+            self._claims = self._successes = self._batcher(self._write_usual_to_sqlite)
+        elif self.database.owns_engine:
+            self._reads = self._batcher(partial(_read_on, self._line()))
+            self._claims = self._batcher(partial(self._claim_on, self._line()))
+            self._successes = self._writer(usual_postgres.SUCCESSES)
+            self._updates = self._writer(statements.POSTGRES_UPDATES)
 
     async def open(self, *, create: bool = True) -> None:
         """Check the database, and give an empty one its tables unless `create` is false."""
@@ -47,6 +59,7 @@ class SqlStore:
     async def close(self) -> None:
         for batcher in self._batchers:
             await batcher.drain()
+        await self.filer.drain()
         for line in self._lines:
             await line.close()
         await self.database.close()
@@ -56,8 +69,12 @@ class SqlStore:
 
     def write(self, change: Change) -> Awaitable[bool]:
         if not writing.is_plain(change):
-            return self._transactions.submit(change)
-        return (self._inserts if change.record.revision == 1 else self._updates).submit(change)
+            batcher = self._transactions
+        elif change.record.revision == 1:
+            batcher = self._claims if usual.is_first_claim(change) else self._transactions
+        else:
+            batcher = self._successes if usual.is_prompt_success(change) else self._updates
+        return batcher.submit(change)
 
     async def note(self, record: Record, event: str, detail: dict[str, Any]) -> None:
         await self._notes.submit(
@@ -67,7 +84,7 @@ class SqlStore:
                 "note": secrets.randbits(62) + 1,
                 "event": event,
                 "in_state": record.state.value,
-                "detail": msgspec.json.encode(detail).decode() if detail else None,
+                "detail": statements.to_text(detail) if detail else None,
             }
         )
 
@@ -105,11 +122,14 @@ class SqlStore:
         )
         return self._batchers[-1]
 
-    def _line(self, statement: Any) -> "Line":
+    def _writer(self, write: Write) -> Batcher[Change, bool]:
+        return self._batcher(partial(_write_on, self._line(write.planning), write))
+
+    def _line(self, planning: str = "") -> "Line":
         self.database.engine(sync=False)  # explains a missing driver before the import fails
         from temporal_once.store.line import Line
 
-        self._lines.append(Line(self.database, statement))
+        self._lines.append(Line(self.database, planning))
         return self._lines[-1]
 
     async def _read_batch(self, ids: list[str]) -> list[Record | None]:
@@ -117,6 +137,18 @@ class SqlStore:
 
     async def _write_batch(self, changes: list[Change]) -> list[bool]:
         return await self.database.write(lambda c: writing.write_changes(c, changes))
+
+    async def _write_usual_to_sqlite(self, changes: list[Change]) -> list[bool]:
+        written = await self.database.write_to_sqlite(lambda c: usual_sqlite.write(c, changes))
+        self.filer.claimed(
+            sum(change.record.revision == 1 for change in compress(changes, written))
+        )
+        return written
+
+    async def _claim_on(self, line: "Line", changes: list[Change]) -> list[bool]:
+        written = await _write_on(line, usual_postgres.CLAIMS, changes)
+        self.filer.claimed(sum(written))
+        return written
 
     async def _note_batch(self, notes: list[dict[str, Any]]) -> list[None]:
         await self.database.write(lambda connection: connection.execute(_NOTE, notes))
@@ -134,10 +166,13 @@ _NOTE = insert(journal).values(
 
 
 async def _read_on(line: "Line", ids: list[str]) -> list[Record | None]:
-    return writing.in_order(ids, await line.run(writing.as_array(ids)))
+    result = await line.run(statements.POSTGRES_READ_SQL, [wire.UUID.array(ids)])
+    return writing.in_order(ids, line.rows(result))
 
 
-async def _write_on(line: "Line", changes: list[Change]) -> list[bool]:
+async def _write_on(line: "Line", write: Write, changes: list[Change]) -> list[bool]:
     tried = writing.one_for_each_record(changes)
-    written = {id for (id,) in await line.run(writing.as_json(tried))}
-    return writing.outcomes(changes, tried, written)
+    result = await line.run(*write.run(tried))
+    if result.ntuples == len(changes):
+        return [True] * len(changes)
+    return writing.outcomes(changes, tried, {id for (id,) in line.rows(result)})

@@ -1,8 +1,8 @@
 """The statements that read and write records, built once and compiled once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from sqlalchemy import (
@@ -10,6 +10,7 @@ from sqlalchemy import (
     Double,
     Executable,
     LargeBinary,
+    Select,
     Text,
     any_,
     bindparam,
@@ -24,16 +25,16 @@ from sqlalchemy import (
     update,
 )
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.sql import ClauseElement
 
-from temporal_once.rules.keys import generation_id
 from temporal_once.rules.record import Change, Record, State
 from temporal_once.store.clock import Now
-from temporal_once.store.tables import journal, operations, terms
+from temporal_once.store.tables import journal, operations
+from temporal_once.store.terms import insert_terms
 
 _ZERO: ColumnElement[int] = literal_column("0")
 _to_json = msgspec.json.Encoder().encode
-_from_key = msgspec.json.Decoder(dict[str, str]).decode
 _STATES = {state.value: state for state in State}
 
 
@@ -69,7 +70,6 @@ class Row(msgspec.Struct, gc=False, omit_defaults=True):
     context: str | None = None
     request: bytes | None = None
     request_size: int | None = None
-    terms: set[str] | None = None
     serial: int | None = None  # PostgreSQL finds it out for itself
 
 
@@ -79,8 +79,11 @@ _CHANGING = [f for f in Row.__struct_fields__ if f in operations.c and f not in 
 _TYPES: dict[str, Any] = {
     **{c.name: c.type for c in (*journal.c, *operations.c)},
     **dict.fromkeys(("stops_in", "check_in", "purge_in"), Double()),
-    "terms": postgresql.ARRAY(Text),
 }
+
+
+def to_text(detail: dict[str, Any]) -> str:
+    return _to_json(detail).decode()
 
 
 def flatten(change: Change) -> Row:
@@ -107,23 +110,13 @@ def flatten(change: Change) -> Row:
         change.check_in,
         change.purge_in,
         change.event,
-        _to_json(change.detail).decode() if change.detail else None,
+        to_text(change.detail) if change.detail else None,
         change.evidence.inline if change.evidence else None,
     )
     if record.revision == 1:
         row.name, row.key, row.context = record.name, record.key, record.context
         row.request, row.request_size = record.request, record.request_size
-        row.terms = search_terms(record, record.workflow_id)
     return row
-
-
-def search_terms(record: Record, first_workflow: str | None) -> set[str]:
-    found = {record.name, *_from_key(record.key).values()}
-    if first_workflow:
-        found.add(first_workflow)
-    for generation in range(2, record.generation + 1):
-        found.add(generation_id(record.id, generation))
-    return found
 
 
 RECORD_COLUMNS: list[ColumnElement[Any]] = [
@@ -131,14 +124,13 @@ RECORD_COLUMNS: list[ColumnElement[Any]] = [
     *(operations.c[name] for name in Record.__struct_fields__[1:-1]),
     Now().label("read_at"),
 ]
-_STATE = Record.__struct_fields__.index("state")
 
 
 def to_record(row: Any) -> Record:
     """From a row of `RECORD_COLUMNS`."""
-    values = list(row)
-    values[_STATE] = _STATES[values[_STATE]]
-    return Record(*values)
+    record = Record(*row)
+    msgspec.structs.force_setattr(record, "state", _STATES[record.state])
+    return record
 
 
 class Source(Protocol):
@@ -147,26 +139,28 @@ class Source(Protocol):
     def __getitem__(self, name: str, /) -> ColumnElement[Any]: ...
 
 
-def _changed_values(new: Source, old: Source) -> dict[str, ColumnElement[Any]]:
+def changed_values(
+    new: Source, old: Source, now: ColumnElement[float]
+) -> dict[str, ColumnElement[Any]]:
     return {
         **{name: new[name] for name in _CHANGING},
-        "updated_at": Now(),
-        "claimed_at": case((new["sends"] > _ZERO, func.coalesce(old["claimed_at"], Now()))),
-        "stops_at": func.coalesce(Now() + new["stops_in"], old["stops_at"]),
-        "check_at": Now() + new["check_in"],
-        "purge_at": Now() + new["purge_in"],
+        "updated_at": now,
+        "claimed_at": case((new["sends"] > _ZERO, func.coalesce(old["claimed_at"], now))),
+        "stops_at": func.coalesce(now + new["stops_in"], old["stops_at"]),
+        "check_at": now + new["check_in"],
+        "purge_at": now + new["purge_in"],
     }
 
 
-def _inserted_values(new: Source) -> dict[str, ColumnElement[Any]]:
-    changed = _changed_values(new, {"claimed_at": null(), "stops_at": null()})
-    return {**{name: new[name] for name in _FIXED}, "created_at": Now(), **changed}
+def inserted_values(new: Source, now: ColumnElement[float]) -> dict[str, ColumnElement[Any]]:
+    changed = changed_values(new, {"claimed_at": null(), "stops_at": null()}, now)
+    return {**{name: new[name] for name in _FIXED}, "created_at": now, **changed}
 
 
 def _update(new: Source, same_record: ColumnElement[bool]) -> Any:
     old = {name: operations.c[name] for name in ("claimed_at", "stops_at")}
     current = operations.c.revision == new["revision"] - literal_column("1")
-    return update(operations).where(same_record, current).values(_changed_values(new, old))
+    return update(operations).where(same_record, current).values(changed_values(new, old, Now()))
 
 
 def _journal(new: Source, serial: ColumnElement[Any], *matching: ColumnElement[bool]) -> Any:
@@ -180,12 +174,26 @@ def _journal(new: Source, serial: ColumnElement[Any], *matching: ColumnElement[b
     return insert(journal).from_select(list(values), rows)
 
 
+Run = tuple[str, list[bytes | None]]  # SQL for PostgreSQL, and its parameters in binary format
+
+
+class Write(NamedTuple):
+    """A way to write a batch to PostgreSQL in one statement, which returns the ids written."""
+
+    run: Callable[[Sequence[Change]], Run]
+    planning: str = ""  # settings that keep its plan good for any size of table and batch
+
+
+def as_json(changes: Sequence[Change]) -> bytes:
+    return _to_json([flatten(change) for change in changes])
+
+
 def _json_batch() -> Any:
     """A whole batch as a table. As one JSON parameter, it costs Python next to nothing per row."""
     binary = {name for name, kind in _TYPES.items() if isinstance(kind, LargeBinary)}
     columns = [column(f, Text() if f in binary else _TYPES[f]) for f in Row.__struct_fields__]
     rows = (
-        func.json_to_recordset(cast(bindparam("batch", type_=Text), postgresql.JSON))
+        func.json_to_recordset(cast(cast(bindparam("batch"), Text), postgresql.JSON))
         .table_valued(*columns)
         .render_derived(with_types=True)
     )
@@ -197,23 +205,22 @@ def _json_batch() -> Any:
 
 def _postgres_insert() -> Executable:
     batch = _json_batch().cte("batch")
-    values = _inserted_values(batch.c)
+    values = inserted_values(batch.c, Now())
     written = (
         postgresql.insert(operations)
         .from_select(list(values), select(*values.values()))
         .on_conflict_do_nothing(index_elements=["id"])
-        .returning(operations.c.id, operations.c.serial)
+        .returning(*operations.c["id", "serial", "name", "key", "context"])
         .cte("written")
     )
     joined = written.c.id == batch.c.id
-    found_by = select(func.unnest(batch.c.terms), written.c.serial).where(joined)
     return select(cast(written.c.id, Text)).add_cte(
         _journal(batch.c, written.c.serial, joined).cte("journalled"),
-        insert(terms).from_select(["term", "operation"], found_by).cte("indexed"),
+        insert_terms("postgresql", written).cte("indexed"),
     )
 
 
-def _postgres_update() -> Executable:
+def _postgres_update() -> Select[Any]:
     batch = _json_batch().subquery("batch")
     journalled = (batch.c[name] for name in _JOURNALLED)
     written = (
@@ -229,12 +236,21 @@ def _postgres_update() -> Executable:
 POSTGRES_INSERT = _postgres_insert()
 POSTGRES_UPDATE = _postgres_update()
 POSTGRES_READ = select(*RECORD_COLUMNS).where(
-    operations.c.id
-    == any_(cast(cast(bindparam("batch", type_=Text), Text), postgresql.ARRAY(postgresql.UUID)))
+    operations.c.id == any_(cast(bindparam("ids"), postgresql.ARRAY(postgresql.UUID(False))))
 )
 
 
-def _for_sqlite(statement: ClauseElement) -> str:
+def for_postgres(statement: ClauseElement) -> str:
+    dialect = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+    return str(statement.compile(dialect=dialect))
+
+
+_UPDATE_SQL = for_postgres(POSTGRES_UPDATE)
+POSTGRES_UPDATES = Write(lambda batch: (_UPDATE_SQL, [as_json(batch)]), "SET enable_hashjoin = off")
+POSTGRES_READ_SQL = for_postgres(POSTGRES_READ)
+
+
+def for_sqlite(statement: ClauseElement) -> str:
     return str(statement.compile(dialect=sqlite.dialect()))
 
 
@@ -246,14 +262,16 @@ def _for_each_row(statement: ClauseElement) -> tuple[str, Callable[[Row], Any]]:
 
 _BOUND: Source = {name: bindparam(f"new_{name}") for name in Row.__struct_fields__}
 SQLITE_INSERT = _for_each_row(
-    insert(operations).values(serial=_BOUND["serial"], **_inserted_values(_BOUND)).inline()
+    insert(operations).values(serial=_BOUND["serial"], **inserted_values(_BOUND, Now())).inline()
 )
 SQLITE_UPDATE = _for_each_row(_update(_BOUND, operations.c.serial == _BOUND["serial"]))
 SQLITE_JOURNAL = _for_each_row(_journal(_BOUND, _BOUND["serial"]))
-SQLITE_TERM = _for_sqlite(insert(terms))
+SQLITE_TERMS_AFTER = for_sqlite(
+    insert_terms("sqlite", select(operations).where(operations.c.serial > bindparam("last")).cte())
+)
 _listed = operations.c.id.in_(select(column("value")).select_from(func.json_each(bindparam("ids"))))
-SQLITE_READ = _for_sqlite(select(*RECORD_COLUMNS).where(_listed))
-SQLITE_REVISIONS = _for_sqlite(
+SQLITE_READ = for_sqlite(select(*RECORD_COLUMNS).where(_listed))
+SQLITE_REVISIONS = for_sqlite(
     select(operations.c.id, operations.c.serial, operations.c.revision).where(_listed)
 )
-SQLITE_LAST_SERIAL = _for_sqlite(select(func.coalesce(func.max(operations.c.serial), _ZERO)))
+SQLITE_LAST_SERIAL = for_sqlite(select(func.coalesce(func.max(operations.c.serial), _ZERO)))

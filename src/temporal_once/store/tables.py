@@ -74,6 +74,9 @@ operations = Table(
     Column("stops_at", Double),
     Column("check_at", Double),  # set exactly while the operation is unsettled
     Column("purge_at", Double),
+    # The journal of a call that met no fault: the detail of revision 1, and the time of revision 2.
+    Column("first_claim", Text),
+    Column("succeeded_at", Double),
     Index("once_operations_id", "id", unique=True),
     Index(
         "once_operations_check", "task_queue", "name", "check_at", **where("check_at IS NOT NULL")
@@ -114,6 +117,14 @@ terms = Table(
     Column("term", Bytewise, primary_key=True),
     Column("operation", BigInteger, primary_key=True, autoincrement=False),
     sqlite_with_rowid=False,
+)
+
+# Claims whose terms are still to be written. A row lists those of one commit.
+unfiled = Table(
+    "once_unfiled",
+    metadata,
+    Column("first", Serial, primary_key=True, autoincrement=False),
+    Column("serials", Text, nullable=False),  # with commas between
 )
 
 blobs = Table(

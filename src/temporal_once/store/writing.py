@@ -11,7 +11,7 @@ from sqlalchemy.engine.interfaces import DBAPICursor
 from temporal_once.rules.keys import generation_id
 from temporal_once.rules.record import Change, Record, Sealed
 from temporal_once.store import outbox, reviews, statements
-from temporal_once.store.statements import Row, flatten, to_record
+from temporal_once.store.statements import Row, as_json, flatten, to_record
 from temporal_once.store.tables import blobs, operations, terms
 
 
@@ -36,14 +36,6 @@ def outcomes(changes: Sequence[Change], tried: Iterable[Change], written: set[st
     return [id(change) in winners for change in changes]
 
 
-def as_json(changes: Iterable[Change]) -> str:
-    return msgspec.json.encode([flatten(change) for change in changes]).decode()
-
-
-def as_array(ids: Iterable[str]) -> str:
-    return "{" + ",".join(ids) + "}"
-
-
 def read_records(connection: Connection, ids: Sequence[str]) -> list[Record | None]:
     rows: Iterable[Any]
     if connection.dialect.name == "sqlite":
@@ -51,7 +43,7 @@ def read_records(connection: Connection, ids: Sequence[str]) -> list[Record | No
         cursor.execute(statements.SQLITE_READ, (_listed(ids),))
         rows = cursor.fetchall()
     else:
-        rows = connection.execute(statements.POSTGRES_READ, {"batch": as_array(ids)})
+        rows = connection.execute(statements.POSTGRES_READ, {"ids": list(ids)})
     return in_order(ids, rows)
 
 
@@ -76,7 +68,7 @@ def _write_to_postgres(connection: Connection, changes: list[Change]) -> set[str
         (statements.POSTGRES_UPDATE, [c for c in changes if c.record.revision > 1]),
     ):
         if batch:
-            written.update(connection.scalars(statement, {"batch": as_json(batch)}))
+            written.update(connection.scalars(statement, {"batch": as_json(batch).decode()}))
     return written
 
 
@@ -95,10 +87,9 @@ def _write_to_sqlite(connection: Connection, changes: list[Change]) -> set[str]:
             (updates if revision else inserts).append(row)
     if inserts:
         cursor.execute(statements.SQLITE_LAST_SERIAL)
-        for serial, row in enumerate(inserts, cursor.fetchall()[0][0] + 1):
+        [(last,)] = cursor.fetchall()
+        for serial, row in enumerate(inserts, last + 1):
             row.serial = serial
-        found_by = [(term, row.serial) for row in inserts for term in row.terms or ()]
-        cursor.executemany(statements.SQLITE_TERM, found_by)
     for (sql, parameters), rows in (
         (statements.SQLITE_INSERT, inserts),
         (statements.SQLITE_UPDATE, updates),
@@ -106,6 +97,8 @@ def _write_to_sqlite(connection: Connection, changes: list[Change]) -> set[str]:
     ):
         if rows:
             cursor.executemany(sql, list(map(parameters, rows)))
+    if inserts:
+        cursor.execute(statements.SQLITE_TERMS_AFTER, (last,))
     return {row.id for row in inserts + updates}
 
 

@@ -135,6 +135,8 @@ def upgrade(op: Operations) -> None:
         sa.Column("stops_at", sa.Double(), nullable=True),
         sa.Column("check_at", sa.Double(), nullable=True),
         sa.Column("purge_at", sa.Double(), nullable=True),
+        sa.Column("first_claim", sa.Text(), nullable=True),
+        sa.Column("succeeded_at", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint("serial"),
     )
     op.create_index(
@@ -232,6 +234,12 @@ def upgrade(op: Operations) -> None:
         sa.Column("operation", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.PrimaryKeyConstraint("term", "operation"),
         sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "once_unfiled",
+        sa.Column("first", Serial, autoincrement=False, nullable=False),
+        sa.Column("serials", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("first"),
     )
     op.create_table(
         "once_waiters",

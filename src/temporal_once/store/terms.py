@@ -1,0 +1,71 @@
+"""What an operation can be found by: its name, its key's values and its first workflow."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    FromClause,
+    Insert,
+    Select,
+    Text,
+    cast,
+    func,
+    insert,
+    literal_column,
+    select,
+    true,
+    type_coerce,
+    union,
+)
+
+from temporal_once.store.sealing import Origin
+from temporal_once.store.tables import terms
+
+# In characters. PostgreSQL's index entries end near 2,700 bytes.
+LONGEST_TERM = 500
+_WORKFLOW = Origin.__struct_fields__.index("workflow_id")
+
+
+def _spelled(value: int | str) -> ColumnElement[Any]:
+    return literal_column(f"'{value}'" if isinstance(value, str) else str(value))
+
+
+def first_workflow(dialect: str, rows: FromClause) -> ColumnElement[str]:
+    if dialect == "sqlite":
+        return func.json_extract(rows.c.context, _spelled(f"$[{_WORKFLOW}]"), type_=Text)
+    # PostgreSQL refuses JSON with an escaped NUL anywhere in it, as in an activity's id.
+    text: ColumnElement[str] = rows.c.context
+    for escape, harmless in ((r"E'\\\\'", r"E'\\u005c'"), (r"E'\\u0000'", "'?'")):
+        text = func.replace(text, literal_column(escape), literal_column(harmless))
+    return type_coerce(cast(text, JSON).op("->>")(_spelled(_WORKFLOW)), Text)
+
+
+def key_values(dialect: str, rows: FromClause) -> FromClause:
+    """A table to join to each row. Its column is `value`."""
+    if dialect == "sqlite":
+        return func.json_each(rows.c.key).table_valued("value")
+    return func.json_each_text(cast(rows.c.key, JSON)).table_valued("value")
+
+
+def terms_of(dialect: str, rows: FromClause) -> Select[str, int]:
+    """In the order of the index. `rows` has the records' serial, name, key and context."""
+
+    def listed(text: ColumnElement[str], source: FromClause) -> Select[str, int]:
+        term = func.substr(text, _spelled(1), _spelled(LONGEST_TERM), type_=Text)
+        bytewise = term if dialect == "sqlite" else term.collate("C")
+        return select(bytewise.label("term"), rows.c.serial).select_from(source)
+
+    values = key_values(dialect, rows)
+    found = union(
+        listed(rows.c.name, rows),
+        listed(first_workflow(dialect, rows), rows),
+        listed(values.c.value, rows.join(values, true())),
+    ).subquery()
+    return (
+        select(found.c.term, found.c.serial).where(found.c.term != _spelled("")).order_by(*found.c)
+    )
+
+
+def insert_terms(dialect: str, rows: FromClause) -> Insert:
+    return insert(terms).from_select(["term", "operation"], terms_of(dialect, rows))

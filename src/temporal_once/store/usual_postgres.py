@@ -1,0 +1,93 @@
+"""The usual writes on PostgreSQL: for a batch as arrays, and for a lone call as plain values."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import (
+    CTE,
+    Grouping,
+    Insert,
+    Select,
+    Text,
+    any_,
+    cast,
+    func,
+    insert,
+    literal_column,
+    select,
+)
+from sqlalchemy.dialects import postgresql
+
+from temporal_once.rules.record import Change
+from temporal_once.store import usual, wire
+from temporal_once.store.clock import Now
+from temporal_once.store.statements import Run, Write, for_postgres
+from temporal_once.store.tables import operations, unfiled
+from temporal_once.store.usual import CLAIM_COLUMNS, SUCCESS_COLUMNS
+
+_Columns = Mapping[str, wire.Kind]
+_ID = cast(operations.c.id, Text)
+
+
+def _parameters(columns: _Columns, *, arrays: bool) -> dict[str, Any]:
+    return {
+        name: cast(literal_column(f"${n}"), postgresql.ARRAY(kind.sql) if arrays else kind.sql)
+        for n, (name, kind) in enumerate(columns.items(), 1)
+    }
+
+
+def _claimed(statement: postgresql.Insert) -> CTE:
+    absent: Insert = statement.on_conflict_do_nothing(index_elements=["id"])
+    return absent.returning(operations.c.id, operations.c.serial).cte("written")
+
+
+def _noted(written: CTE, note: Select[Any, Any]) -> str:
+    noting = insert(unfiled).from_select(["first", "serials"], note).cte("noted")
+    return for_postgres(select(cast(written.c.id, Text)).add_cte(noting))
+
+
+def _claim_one() -> str:
+    values = usual.claim_values(_parameters(CLAIM_COLUMNS, arrays=False), Now())
+    written = _claimed(postgresql.insert(operations).values(values).inline())
+    return _noted(written, select(written.c.serial, cast(written.c.serial, Text).label("listed")))
+
+
+def _claim_many() -> str:
+    arrays = _parameters(CLAIM_COLUMNS, arrays=True)
+    unnested = (func.unnest(array).label(name) for name, array in arrays.items())
+    batch = select(*unnested, Now().label("now")).subquery()
+    values = usual.claim_values(dict(batch.c.items()), batch.c.now)
+    rows = select(*values.values())
+    written = _claimed(postgresql.insert(operations).from_select(list(values), rows))
+    first = func.min(written.c.serial)
+    listed = func.string_agg(cast(written.c.serial, Text), literal_column("','"))
+    return _noted(written, select(first, listed).having(first.is_not(None)))
+
+
+def _succeed_one() -> str:
+    new = _parameters(SUCCESS_COLUMNS, arrays=False)
+    return for_postgres(usual.success(new, operations.c.id == new["id"]).returning(_ID))
+
+
+def _succeed_many() -> str:
+    # No join: planned while the table is empty, it could put the table in the outer loop.
+    arrays = _parameters(SUCCESS_COLUMNS, arrays=True)
+    position = func.array_position(arrays["id"], operations.c.id)
+    new = {name: Grouping(array)[position] for name, array in arrays.items()}
+    return for_postgres(usual.success(new, operations.c.id == any_(arrays["id"])).returning(_ID))
+
+
+def _write(columns: _Columns, row_of: Callable[[Change], Any], one: str, many: str) -> Write:
+    kinds = list(columns.values())
+
+    def run(changes: Sequence[Change]) -> Run:
+        if len(changes) == 1:
+            pairs = zip(kinds, row_of(changes[0]), strict=True)
+            return one, [None if value is None else kind.encode(value) for kind, value in pairs]
+        return many, list(map(wire.Kind.array, kinds, zip(*map(row_of, changes), strict=True)))
+
+    return Write(run)
+
+
+CLAIMS = _write(CLAIM_COLUMNS, usual.claim_row, _claim_one(), _claim_many())
+SUCCESSES = _write(SUCCESS_COLUMNS, usual.success_row, _succeed_one(), _succeed_many())

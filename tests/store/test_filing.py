@@ -1,0 +1,71 @@
+import asyncio
+import json
+import sys
+
+import pytest
+from sqlalchemy import select
+
+from temporal_once.store import filing, housekeeping, tables
+from temporal_once.store.sql import SqlStore
+from tests.store.test_contract import change, new_record
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+async def store(database_url):
+    store = SqlStore(database_url)
+    await store.open()
+    yield store
+    await store.close()
+
+
+def order(id, workflow="flow", activity_id="1", **fields):
+    context = json.dumps(["default", activity_id, "charge", "orders", workflow, "Order", False])
+    return new_record(key=json.dumps({"tenant": "acme", "order": id}), context=context, **fields)
+
+
+async def terms_in(store):
+    query = select(tables.terms.c.operation, tables.terms.c.term)
+    found = {}
+    for serial, term in await store.database.read(lambda c: c.execute(query).all()):
+        found.setdefault(serial, set()).add(term)
+    return [found[serial] for serial in sorted(found)]
+
+
+async def test_claims_are_filed_by_themselves(store, monkeypatch):
+    monkeypatch.setattr(filing, "PAUSE_SECONDS", 0.01)
+    assert await store.write(change(order("1")))
+    await eventually(lambda: terms_in(store))
+    assert await terms_in(store) == [{"charge", "acme", "1", "flow"}]
+    assert await store.database.read(filing.filed_below) is None
+
+
+@pytest.mark.parametrize("usual", [True, False])
+async def test_no_text_can_block_the_index(store, usual):
+    long = "".join(chr(0x20000 + n * 37) for n in range(900))
+    for record in (
+        order("acme", workflow="charge", may_resend=usual),
+        order("1", workflow=None, activity_id="a\0b", may_resend=usual),
+        order('"', workflow="\\u0000", may_resend=usual),
+        order(long, workflow=f"{long}!", may_resend=usual),
+    ):
+        assert await store.write(change(record))
+    await store.filer.drain()
+    expected = [set(), {"1"}, {'"', "\\u0000"}, {long[:500]}]
+    assert await terms_in(store) == [more | {"charge", "acme"} for more in expected]
+
+
+async def test_what_a_killed_process_left_is_filed_by_a_sweep(store, database_url):
+    program = (
+        "import asyncio, os, sys; from tests.store.test_filing import *\n"
+        "async def main(store):\n"
+        "    await asyncio.gather(*(store.write(change(order(str(n)))) for n in range(70)))\n"
+        "    os.kill(os.getpid(), 9)\n"
+        "filing.PAUSE_SECONDS = 600; asyncio.run(main(SqlStore(sys.argv[1])))"
+    )
+    process = await asyncio.create_subprocess_exec(sys.executable, "-c", program, database_url)
+    assert await process.wait() == -9
+    assert await terms_in(store) == []
+    await asyncio.gather(*(store.database.write(housekeeping.purge) for _ in range(3)))
+    found = [terms - {"charge", "acme", "flow"} for terms in await terms_in(store)]
+    assert sorted(found, key=lambda terms: int(*terms)) == [{str(n)} for n in range(70)]
