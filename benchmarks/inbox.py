@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -12,6 +13,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from itertools import count, islice
@@ -118,6 +120,59 @@ class Waits:
         )
 
 
+def signed(secret: str, event: Fields) -> tuple[str, dict[str, str]]:
+    body, now = json.dumps(event), datetime.now(UTC)
+    return body, {
+        "webhook-id": event["id"],
+        "webhook-timestamp": str(int(now.timestamp())),
+        "webhook-signature": Webhook(secret).sign(event["id"], now, body),
+    }
+
+
+def _receive(url: str, secret: str, port: int) -> None:
+    uvicorn.run(WebhookReceiver(Inbox(url), secrets=secret), port=port, log_level="warning")
+
+
+async def flood(url: str, webhooks: int, senders: int) -> str:
+    """Signed webhooks of one event each, to a receiver in a process of its own."""
+    secret, port = base64.b64encode(os.urandom(32)).decode(), free_port()
+    receiver = multiprocessing.get_context("spawn").Process(
+        target=_receive, args=(url, secret, port)
+    )
+    # Written out beforehand: an HTTP client would be slower than the receiver.
+    requests = []
+    for event in islice(traffic(), webhooks):
+        body, headers = signed(secret, event)
+        headers |= {"host": "localhost", "content-length": str(len(body))}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        requests.append(f"POST /shop HTTP/1.1\r\n{lines}\r\n{body}".encode())
+
+    async def connect() -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+        with suppress(ConnectionError):
+            return await asyncio.open_connection("127.0.0.1", port)
+        return None
+
+    async def send(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        while requests:
+            writer.write(requests.pop())
+            head = await reader.readuntil(b"\r\n\r\n")
+            assert head.startswith(b"HTTP/1.1 200"), head
+            await reader.readuntil(b"]}")
+        writer.close()
+
+    receiver.start()
+    try:
+        connections = [await eventually(connect) for _ in range(senders)]
+        began = time.perf_counter()
+        await asyncio.gather(*(send(*connection) for connection in connections))
+        seconds = time.perf_counter() - began
+    finally:
+        receiver.kill()
+    async with Inbox(url) as inbox:
+        assert sum((await inbox.counts()).values()) == webhooks
+    return f"{webhooks / seconds:,.0f}/s"
+
+
 async def wake_up(url: str, samples: int) -> str:
     """From sending a signed webhook over HTTP to the workflow's code going on, in one process."""
     secret, port = base64.b64encode(os.urandom(32)).decode(), free_port()
@@ -144,12 +199,7 @@ async def wake_up(url: str, samples: int) -> str:
                 Waits.run, subject, id=subject, task_queue="inbox"
             )
             await eventually(partial(watching.__contains__, subject))
-            body, now = json.dumps(an_event(chance, subject, 4)), datetime.now(UTC)
-            headers = {
-                "webhook-id": subject,
-                "webhook-timestamp": str(int(now.timestamp())),
-                "webhook-signature": Webhook(secret).sign(subject, now, body),
-            }
+            body, headers = signed(secret, an_event(chance, subject, 4))
             began = time.perf_counter()
             reply = await http.post(f"http://127.0.0.1:{port}/shop", content=body, headers=headers)
             reply.raise_for_status()
@@ -175,6 +225,9 @@ def main(events: int, samples: int) -> None:
             for size in (events // 10, events):
                 print(f"{name}, a file of {size:,}: {ingest(new_database(), size, Path(scratch))}")
             print(f"{name}, one event: {asyncio.run(long_history(new_database()))}")
+            for senders, webhooks in ((1, 2_000), (64, 20_000)):
+                speed = asyncio.run(flood(new_database(), webhooks, senders))
+                print(f"{name}, webhooks over HTTP, {senders} at a time: {speed}")
             print(f"{name}, webhook to workflow: {asyncio.run(wake_up(new_database(), samples))}")
 
 

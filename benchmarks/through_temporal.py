@@ -96,19 +96,23 @@ async def throughput(
             )
         results = {}
         for name, how, size in (
-            ("end_to_end", "async", 400),
-            ("end_to_end_sync", "sync", 400),
-            ("end_to_end_local", "local", 800),
+            ("end_to_end", "async", 240),
+            ("end_to_end_sync", "sync", 240),
+            ("end_to_end_local", "local", 480),
         ):
-            rates: dict[str, list[float]] = {queue: [] for queue in ("unguarded", *databases)}
-            order = list(rates)
-            for _ in range(rounds + 1):
-                order.append(
-                    order.pop(0)
-                )  # the server slows as it fills, so no side is always last
-                for queue in order:
-                    rates[queue].append(await rate(through(client, queue, how), charges(size), 16))
-            rates = {queue: values[1:] for queue, values in rates.items()}  # the first warms up
+            queues = ["unguarded", *databases]
+            for queue in queues:
+                await through(client, queue, how)(charges(size), 16)  # warms up
+            rates: dict[str, list[float]] = {queue: [] for queue in queues}
+            for _ in range(rounds):
+                # The server slows as it fills, so a round gives each side each place in the order.
+                turns: dict[str, list[float]] = {queue: [] for queue in queues}
+                for first in range(len(queues)):
+                    for queue in queues[first:] + queues[:first]:
+                        contender = through(client, queue, how)
+                        turns[queue].append(await rate(contender, charges(size), 16))
+                for queue, values in turns.items():
+                    rates[queue].append(statistics.harmonic_mean(values))
             ratios = [ratio(rates[queue], rates["unguarded"]) for queue in databases]
             results[name] = {
                 "ratio": min(ratios, key=lambda found: found["median"]),

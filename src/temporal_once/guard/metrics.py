@@ -46,7 +46,8 @@ class Metrics:
         self._settling.record(timedelta(seconds=max(seconds, 0)), {"operation": operation})
 
     def store_latency(self, seconds: float) -> None:
-        self._store.record(timedelta(seconds=seconds))
+        if self.meter is not MetricMeter.noop:  # on the path of every commit
+            self._store.record(timedelta(seconds=seconds))
 
     def gauge(self, name: str, value: float) -> None:
         self.meter.create_gauge_float(f"temporal_once_{name}").set(float(value))

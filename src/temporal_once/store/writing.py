@@ -27,6 +27,8 @@ def is_plain(change: Change) -> bool:
 
 def one_for_each_record(changes: Sequence[Change]) -> list[Change]:
     """The rest must read again. Sorted, so that concurrent batches take locks in one order."""
+    if len(changes) == 1:
+        return [changes[0]]
     first = {change.record.id: change for change in reversed(changes)}
     return [first[id] for id in sorted(first)]
 
