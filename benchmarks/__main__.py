@@ -26,7 +26,7 @@ TARGETS = {
     "end_to_end": 0.9,
     "large_table": 0.8,
 }
-PARTS = ("peers", "temporal", "recovery", "shapes", "distance", "footprint", "large")
+PARTS = ("peers", "others", "temporal", "recovery", "shapes", "distance", "footprint", "large")
 
 
 async def measure(
@@ -55,7 +55,8 @@ async def measure(
         }
 
     return await {
-        "peers": lambda: store.against_peers(postgres, sqlite, rounds),
+        "peers": lambda: store.against_the_peer(postgres, sqlite, rounds),
+        "others": lambda: store.against_others(postgres, rounds),
         "temporal": lambda: with_temporal(
             lambda c: through_temporal.throughput(c, databases, rounds)
         ),

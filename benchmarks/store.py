@@ -23,7 +23,9 @@ def report(rates: dict[str, list[float]], *over: str) -> dict[str, Any]:
     }
 
 
-async def against_peers(postgres: NewDatabase, sqlite: NewDatabase, rounds: int) -> dict[str, Any]:
+async def against_the_peer(
+    postgres: NewDatabase, sqlite: NewDatabase, rounds: int
+) -> dict[str, Any]:
     async with AsyncExitStack() as stack:
 
         async def pair(new_database: NewDatabase) -> dict[str, Contender]:
@@ -32,18 +34,30 @@ async def against_peers(postgres: NewDatabase, sqlite: NewDatabase, rounds: int)
             return {OURS: guard.contend, **peer}
 
         on_postgres, on_sqlite = await pair(postgres), await pair(sqlite)
-        others = {
+        return {
+            "postgres_64": report(await alternate(on_postgres, 64, rounds, 1.5)),
+            "postgres_1": report(await alternate(on_postgres, 1, rounds, 1)),
+            "replay_64": report(await alternate(on_postgres, 64, rounds, 1, repeated=1)),
+            "half_repeats_64": report(await alternate(on_postgres, 64, rounds, 1, repeated=0.5)),
+            "sqlite_64": report(await alternate(on_sqlite, 64, rounds, 1)),
+            "sqlite_1": report(await alternate(on_sqlite, 1, rounds, 0.5)),
+        }
+
+
+async def against_others(postgres: NewDatabase, rounds: int) -> dict[str, Any]:
+    """Apart from the peer's rounds, which DBOS's background threads would disturb."""
+    async with AsyncExitStack() as stack:
+        contenders = {
+            OURS: (await stack.enter_async_context(ours(postgres()))).contend,
             "DBOS": stack.enter_context(peers.dbos(postgres())),
             "Powertools on Redis": stack.enter_context(peers.powertools()),
             "bare driver": await stack.enter_async_context(peers.floor(postgres())),
         }
         return {
-            "postgres_64": report(await alternate(on_postgres | others, 64, rounds, 1.5)),
-            "postgres_1": report(await alternate(on_postgres | others, 1, rounds, 1)),
-            "replay_64": report(await alternate(on_postgres, 64, rounds, 1, repeated=1)),
-            "half_repeats_64": report(await alternate(on_postgres, 64, rounds, 1, repeated=0.5)),
-            "sqlite_64": report(await alternate(on_sqlite, 64, rounds, 1)),
-            "sqlite_1": report(await alternate(on_sqlite, 1, rounds, 0.5)),
+            f"floor_{callers}": report(
+                await alternate(contenders, callers, rounds, 1), "bare driver"
+            )
+            for callers in (64, 1)
         }
 
 

@@ -21,7 +21,8 @@ async def store(database_url):
 
 def order(id, workflow="flow", activity_id="1", **fields):
     context = json.dumps(["default", activity_id, "charge", "orders", workflow, "Order", False])
-    return new_record(key=json.dumps({"tenant": "acme", "order": id}), context=context, **fields)
+    key = json.dumps({"tenant": "acme", "order": id})
+    return new_record(key=key, context=context, **{"workflow_id": workflow, **fields})
 
 
 async def terms_in(store):
@@ -40,14 +41,14 @@ async def test_claims_are_filed_by_themselves(store, monkeypatch):
     assert await store.database.read(filing.filed_below) is None
 
 
-@pytest.mark.parametrize("usual", [True, False])
-async def test_no_text_can_block_the_index(store, usual):
+@pytest.mark.parametrize("fields", [{}, {"sends": 2, "workflow_id": "took over"}])
+async def test_no_text_can_block_the_index(store, fields):
     long = "".join(chr(0x20000 + n * 37) for n in range(900))
     for record in (
-        order("acme", workflow="charge", may_resend=usual),
-        order("1", workflow=None, activity_id="a\0b", may_resend=usual),
-        order('"', workflow="\\u0000", may_resend=usual),
-        order(long, workflow=f"{long}!", may_resend=usual),
+        order("acme", workflow="charge", **fields),
+        order("1", workflow=None, activity_id="a\0b", **fields),
+        order('"', workflow="\\u0000", **fields),
+        order(long, workflow=f"{long}!", **fields),
     ):
         assert await store.write(change(record))
     await store.filer.drain()

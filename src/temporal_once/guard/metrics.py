@@ -9,6 +9,7 @@ from temporalio.common import MetricCounter, MetricHistogram, MetricMeter
 class Metrics:
     def __init__(self, meter: MetricMeter = MetricMeter.noop) -> None:
         self.meter = meter
+        self._is_on = meter is not MetricMeter.noop  # asked on the path of every call
         calls = meter.create_counter("temporal_once_calls", "Guarded attempts, by outcome")
         answers = meter.create_counter("temporal_once_status_queries", "Status queries, by answer")
         sizes = meter.create_histogram("temporal_once_result_size", "Stored results", "By")
@@ -31,10 +32,12 @@ class Metrics:
         self._calls_of, self._sizes_of, self._answers = calls_of, sizes_of, answers
 
     def call(self, operation: str, outcome: str) -> None:
-        self._calls_of(operation, outcome).add(1)
+        if self._is_on:
+            self._calls_of(operation, outcome).add(1)
 
     def result(self, operation: str, size: int) -> None:
-        self._sizes_of(operation).record(size)
+        if self._is_on:
+            self._sizes_of(operation).record(size)
 
     def doubt(self, operation: str) -> None:
         self._doubts.add(1, {"operation": operation})
@@ -46,7 +49,7 @@ class Metrics:
         self._settling.record(timedelta(seconds=max(seconds, 0)), {"operation": operation})
 
     def store_latency(self, seconds: float) -> None:
-        if self.meter is not MetricMeter.noop:  # on the path of every commit
+        if self._is_on:
             self._store.record(timedelta(seconds=seconds))
 
     def gauge(self, name: str, value: float) -> None:

@@ -23,12 +23,11 @@ class Key(msgspec.Struct, frozen=True, gc=False):
     values: Sequence[Any]
 
     def as_json(self) -> str:
-        shown = {
-            field: value
-            if type(value) is str
-            else str(value.value if isinstance(value, Enum) else value)
-            for field, value in zip(self.fields, self.values, strict=True)
-        }
+        shown = {}
+        for position, value in enumerate(self.values):
+            if type(value) is not str:
+                value = str(value.value if isinstance(value, Enum) else value)
+            shown[self.fields[position]] = value
         return _to_json(shown).decode()
 
 

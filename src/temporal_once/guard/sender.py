@@ -53,6 +53,24 @@ def is_refusal(request: Request, error: BaseException | None) -> bool:
 class Sender:
     """One send. `stop_by` is when a resend must have stopped, on the loop's clock."""
 
+    __slots__ = (
+        "_call",
+        "_claimed",
+        "_expires",
+        "_interrupted",
+        "_overran",
+        "_policy",
+        "_record",
+        "_renewing",
+        "_request",
+        "_running",
+        "_runtime",
+        "_stop_by",
+        "_task",
+        "body",
+        "loop",
+    )
+
     def __init__(
         self, runtime: Runtime, request: Request, call: Call, stop_by: float = math.inf
     ) -> None:

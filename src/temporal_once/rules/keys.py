@@ -7,18 +7,18 @@ from typing import Any
 from temporal_once.errors import InvalidRequest
 from temporal_once.rules.meaning import canonical
 
-# Each key field is indexed for search, and PostgreSQL's index entries end near 2,700 bytes.
+# Far above any set of ids. A key is stored in the clear, so content does not belong in it.
 MAX_KEY_BYTES = 2_000
 
 
 def operation_id(name: str, fields: Sequence[str], values: Sequence[Any]) -> str:
     """The id of the operation called `name` whose key `fields` hold `values`."""
     text = canonical(name)
-    for field, value in zip(fields, values, strict=False):
+    for position, value in enumerate(values):
         if not value and (value is None or isinstance(value, Sized)):
             raise InvalidRequest(
-                f"Key field {field!r} of {name!r} is missing or empty, so the operation has no "
-                "identity. Give it a value that stays the same across retries."
+                f"Key field {fields[position]!r} of {name!r} is missing or empty, so the operation "
+                "has no identity. Give it a value that stays the same across retries."
             )
         text += canonical(value)
     encoded = text.encode(errors="surrogatepass")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -35,7 +34,8 @@ class Batcher(Generic[Item, Result]):
         self._is_outage = is_outage
         self._limit = limit
         self._overlap = overlap
-        self._waiting: deque[tuple[Item, asyncio.Future[Result]]] = deque()
+        self._items: list[Item] = []
+        self._futures: list[asyncio.Future[Result]] = []
         self._task: asyncio.Task[None] | None = None
 
     def submit(self, item: Item) -> asyncio.Future[Result]:
@@ -44,7 +44,8 @@ class Batcher(Generic[Item, Result]):
             # An empty context, so that the flush does not pass for the caller that started it.
             self._task = self._loop.create_task(self._work(), context=contextvars.Context())
         future: asyncio.Future[Result] = self._loop.create_future()
-        self._waiting.append((item, future))
+        self._items.append(item)
+        self._futures.append(future)
         return future
 
     async def drain(self) -> None:
@@ -52,28 +53,32 @@ class Batcher(Generic[Item, Result]):
             await asyncio.wait([self._task])
 
     async def _work(self) -> None:
-        waiting = self._waiting
         try:
-            if self._overlap and _WORTH_HALVING <= len(waiting) <= self._limit:
-                await self._send([waiting.popleft() for _ in range(len(waiting) // 2)])
-            while waiting:
-                await self._send([waiting.popleft() for _ in range(min(len(waiting), self._limit))])
+            if self._overlap and _WORTH_HALVING <= len(self._items) <= self._limit:
+                await self._send(*self._take(len(self._items) // 2))
+            while self._items:
+                await self._send(*self._take(self._limit))
         finally:
             self._task = None
 
-    async def _send(self, batch: list[tuple[Item, asyncio.Future[Result]]]) -> None:
+    def _take(self, count: int) -> tuple[list[Item], list[asyncio.Future[Result]]]:
+        taken = self._items[:count], self._futures[:count]
+        del self._items[:count], self._futures[:count]
+        return taken
+
+    async def _send(self, items: list[Item], futures: list[asyncio.Future[Result]]) -> None:
         try:
-            results = await self._flush([item for item, _ in batch])
+            results = await self._flush(items)
         except Exception as error:
-            alone = len(batch) == 1
-            if alone or (isinstance(error, StoreUnavailable) and await self._is_outage()):
-                for _, future in batch:
+            half = len(items) // 2
+            if not half or (isinstance(error, StoreUnavailable) and await self._is_outage()):
+                for future in futures:
                     if not future.done():
                         future.set_exception(error)
             else:
-                await self._send(batch[: len(batch) // 2])
-                await self._send(batch[len(batch) // 2 :])
+                await self._send(items[:half], futures[:half])
+                await self._send(items[half:], futures[half:])
             return
-        for (_, future), result in zip(batch, results, strict=True):
+        for future, result in zip(futures, results, strict=True):
             if not future.done():
                 future.set_result(result)

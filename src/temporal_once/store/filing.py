@@ -14,10 +14,8 @@ from typing import Any
 from sqlalchemy import (
     CTE,
     BigInteger,
-    ColumnElement,
     Connection,
     Text,
-    any_,
     cast,
     column,
     delete,
@@ -30,12 +28,13 @@ from sqlalchemy.dialects import postgresql
 from temporal_once.errors import StoreUnavailable
 from temporal_once.store.database import Database
 from temporal_once.store.tables import operations, unfiled
-from temporal_once.store.terms import insert_terms
+from temporal_once.store.terms import SOURCE_COLUMNS, insert_terms
 
 logger = logging.getLogger("temporal_once")
 PAUSE_SECONDS = 2.0
-_WORTH_FILING_NOW = 2_000
-_NOTES_AT_A_TIME = 500
+_NOTES_AT_A_TIME = 200
+# PostgreSQL expects a hundred values in each key, and its statistics do not know the newest rows.
+_PLANNING = text("SET LOCAL jit = off; SET LOCAL enable_seqscan = off")
 
 
 def filed_below(connection: Connection) -> int | None:
@@ -47,27 +46,28 @@ def filed_below(connection: Connection) -> int | None:
 def records_among(dialect: str, serials: Iterable[object]) -> CTE:
     """The serials travel as one parameter, since thousands would cost more than the statement."""
     listed = ",".join(map(str, serials))
-    among: ColumnElement[bool]
+    values: Any
     if dialect == "sqlite":
-        values: Any = select(column("value")).select_from(func.json_each(f"[{listed}]"))
-        among = operations.c.serial.in_(values)
+        values = select(column("value")).select_from(func.json_each(f"[{listed}]"))
     else:
+        # Not `= ANY`: in a scan, PostgreSQL would parse the list again for each row.
         array = cast(cast(f"{{{listed}}}", Text), postgresql.ARRAY(BigInteger))
-        among = operations.c.serial == any_(array)
-    return select(*operations.c["serial", "name", "key", "context"]).where(among).cte("records")
+        values = select(func.unnest(array))
+    return select(*SOURCE_COLUMNS).where(operations.c.serial.in_(values)).cte("records")
 
 
 def file_some(connection: Connection) -> bool:
     """File the oldest notes that nobody else is filing, and say whether there may be more."""
-    oldest = select(unfiled.c.first).order_by(unfiled.c.first).limit(_NOTES_AT_A_TIME)
-    taken = delete(unfiled).where(unfiled.c.first.in_(oldest.with_for_update(skip_locked=True)))
-    notes = connection.scalars(taken.returning(unfiled.c.serials)).all()
+    oldest = select(unfiled).order_by(unfiled.c.first).limit(_NOTES_AT_A_TIME)
+    notes = connection.execute(oldest.with_for_update(skip_locked=True)).all()
     if notes:
         dialect = connection.dialect.name
-        if dialect == "postgresql":  # it expects a hundred values in each key, and would compile
-            connection.execute(text("SET LOCAL jit = off"))
-        connection.execute(insert_terms(dialect, records_among(dialect, notes)))
-    return len(notes) >= _NOTES_AT_A_TIME
+        if dialect == "postgresql":
+            connection.execute(_PLANNING)
+        records = records_among(dialect, (note.serials for note in notes))
+        connection.execute(insert_terms(dialect, records))
+        connection.execute(delete(unfiled).where(unfiled.c.first.in_([n.first for n in notes])))
+    return len(notes) == _NOTES_AT_A_TIME
 
 
 class Filer:
@@ -75,16 +75,14 @@ class Filer:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._waiting = 0
+        self._has_work = False
         self._task: asyncio.Task[None] | None = None
 
-    def claimed(self, count: int) -> None:
-        self._waiting += count
-        if self._waiting and self._task is None:
+    def file_soon(self) -> None:
+        self._has_work = True
+        if self._task is None:
             self._hurry = asyncio.Event()
             self._task = asyncio.create_task(self._work(), context=contextvars.Context())
-        if self._waiting >= _WORTH_FILING_NOW:
-            self._hurry.set()
 
     async def drain(self) -> None:
         if self._task:
@@ -93,11 +91,10 @@ class Filer:
 
     async def _work(self) -> None:
         try:
-            while self._waiting:
+            while self._has_work:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._hurry.wait(), PAUSE_SECONDS)
-                self._waiting = 0
-                self._hurry.clear()
+                self._has_work = False
                 while await self._database.write(file_some):
                     pass
         except StoreUnavailable as outage:

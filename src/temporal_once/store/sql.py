@@ -4,7 +4,6 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection, bindparam, insert, select
@@ -140,14 +139,12 @@ class SqlStore:
 
     async def _write_usual_to_sqlite(self, changes: list[Change]) -> list[bool]:
         written = await self.database.write_to_sqlite(lambda c: usual_sqlite.write(c, changes))
-        self.filer.claimed(
-            sum(change.record.revision == 1 for change in compress(changes, written))
-        )
+        self.filer.file_soon()
         return written
 
     async def _claim_on(self, line: "Line", changes: list[Change]) -> list[bool]:
         written = await _write_on(line, usual_postgres.CLAIMS, changes)
-        self.filer.claimed(sum(written))
+        self.filer.file_soon()
         return written
 
     async def _note_batch(self, notes: list[dict[str, Any]]) -> list[None]:
@@ -175,4 +172,4 @@ async def _write_on(line: "Line", write: Write, changes: list[Change]) -> list[b
     result = await line.run(*write.run(tried))
     if result.ntuples == len(changes):
         return [True] * len(changes)
-    return writing.outcomes(changes, tried, {id for (id,) in line.rows(result)})
+    return writing.outcomes(changes, tried, {str(id) for (id,) in line.rows(result)})

@@ -31,7 +31,7 @@ from sqlalchemy.sql import ClauseElement
 from temporal_once.rules.record import Change, Record, State
 from temporal_once.store.clock import Now
 from temporal_once.store.tables import journal, operations
-from temporal_once.store.terms import insert_terms
+from temporal_once.store.terms import SOURCE_COLUMNS, insert_terms
 
 _ZERO: ColumnElement[int] = literal_column("0")
 _to_json = msgspec.json.Encoder().encode
@@ -210,7 +210,7 @@ def _postgres_insert() -> Executable:
         postgresql.insert(operations)
         .from_select(list(values), select(*values.values()))
         .on_conflict_do_nothing(index_elements=["id"])
-        .returning(*operations.c["id", "serial", "name", "key", "context"])
+        .returning(operations.c.id, *SOURCE_COLUMNS)
         .cte("written")
     )
     joined = written.c.id == batch.c.id
@@ -267,7 +267,9 @@ SQLITE_INSERT = _for_each_row(
 SQLITE_UPDATE = _for_each_row(_update(_BOUND, operations.c.serial == _BOUND["serial"]))
 SQLITE_JOURNAL = _for_each_row(_journal(_BOUND, _BOUND["serial"]))
 SQLITE_TERMS_AFTER = for_sqlite(
-    insert_terms("sqlite", select(operations).where(operations.c.serial > bindparam("last")).cte())
+    insert_terms(
+        "sqlite", select(*SOURCE_COLUMNS).where(operations.c.serial > bindparam("last")).cte()
+    )
 )
 _listed = operations.c.id.in_(select(column("value")).select_from(func.json_each(bindparam("ids"))))
 SQLITE_READ = for_sqlite(select(*RECORD_COLUMNS).where(_listed))

@@ -9,6 +9,7 @@ from sqlalchemy import (
     Insert,
     Select,
     Text,
+    case,
     cast,
     func,
     insert,
@@ -20,10 +21,13 @@ from sqlalchemy import (
 )
 
 from temporal_once.store.sealing import Origin
-from temporal_once.store.tables import terms
+from temporal_once.store.tables import operations, terms
 
 # In characters. PostgreSQL's index entries end near 2,700 bytes.
 LONGEST_TERM = 500
+SOURCE_COLUMNS = operations.c[
+    "serial", "name", "key", "workflow_id", "context", "generation", "sends"
+]
 _WORKFLOW = Origin.__struct_fields__.index("workflow_id")
 
 
@@ -32,6 +36,12 @@ def _spelled(value: int | str) -> ColumnElement[Any]:
 
 
 def first_workflow(dialect: str, rows: FromClause) -> ColumnElement[str]:
+    # Only a later claim replaces the record's workflow, so most need no JSON read.
+    never_replaced = (rows.c.generation == _spelled(1)) & (rows.c.sends <= _spelled(1))
+    return case((never_replaced, rows.c.workflow_id), else_=_workflow_in_context(dialect, rows))
+
+
+def _workflow_in_context(dialect: str, rows: FromClause) -> ColumnElement[str]:
     if dialect == "sqlite":
         return func.json_extract(rows.c.context, _spelled(f"$[{_WORKFLOW}]"), type_=Text)
     # PostgreSQL refuses JSON with an escaped NUL anywhere in it, as in an activity's id.
@@ -49,7 +59,7 @@ def key_values(dialect: str, rows: FromClause) -> FromClause:
 
 
 def terms_of(dialect: str, rows: FromClause) -> Select[str, int]:
-    """In the order of the index. `rows` has the records' serial, name, key and context."""
+    """In the order of the index. `rows` has the `SOURCE_COLUMNS` of records."""
 
     def listed(text: ColumnElement[str], source: FromClause) -> Select[str, int]:
         term = func.substr(text, _spelled(1), _spelled(LONGEST_TERM), type_=Text)

@@ -86,8 +86,11 @@ def _getter(fields: Iterable[str]) -> Callable[[Change], tuple[Any, ...]]:
 
 
 def _matcher(constants: Mapping[str, Any]) -> Callable[[Change], bool]:
-    get, expected = _getter(constants), tuple(constants.values())
-    return lambda change: get(change) == expected
+    in_record = {name: v for name, v in constants.items() if name in Record.__struct_fields__}
+    in_change = {name: v for name, v in constants.items() if name not in in_record}
+    of_record, of_change = attrgetter(*in_record), attrgetter(*in_change)
+    expected = tuple(in_record.values()), tuple(in_change.values())
+    return lambda change: (of_record(change.record), of_change(change)) == expected
 
 
 is_first_claim = _matcher(_CLAIM)

@@ -26,7 +26,7 @@ from temporal_once.store.tables import operations, unfiled
 from temporal_once.store.usual import CLAIM_COLUMNS, SUCCESS_COLUMNS
 
 _Columns = Mapping[str, wire.Kind]
-_ID = cast(operations.c.id, Text)
+_ID = operations.c.id
 
 
 def _parameters(columns: _Columns, *, arrays: bool) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _claimed(statement: postgresql.Insert) -> CTE:
 
 def _noted(written: CTE, note: Select[Any, Any]) -> str:
     noting = insert(unfiled).from_select(["first", "serials"], note).cte("noted")
-    return for_postgres(select(cast(written.c.id, Text)).add_cte(noting))
+    return for_postgres(select(written.c.id).add_cte(noting))
 
 
 def _claim_one() -> str:
