@@ -24,8 +24,9 @@ from temporal_once.console import Console
 from temporal_once.inbox import Inbox
 from temporal_once.operator import Filter, Operator
 from temporal_once.rules.record import Definition, Policy
-from temporal_once.store import engines
+from temporal_once.store import engines, tables
 from temporal_once.store.sql import SqlStore
+from temporal_once.store.terms import insert_terms
 from tests.support.postgres import Cluster
 
 TARGET_MS = 200
@@ -61,12 +62,6 @@ FROM made
 """
 # One operation in fifty passes through doubt.
 _THE_REST = """
-INSERT INTO once_terms (term, operation) SELECT * FROM (
-    SELECT name AS term, serial FROM once_operations
-    UNION ALL SELECT workflow_id, serial FROM once_operations
-    UNION ALL SELECT {key} ->> 'tenant', serial FROM once_operations
-    UNION ALL SELECT {key} ->> 'order_id', serial FROM once_operations
-) AS found ORDER BY 1, 2;
 INSERT INTO once_journal (operation, revision, note, at, event, state) SELECT * FROM (
     SELECT serial, 1 AS revision, 0, created_at, 'claimed', 'running' FROM once_operations
     UNION ALL SELECT serial, 2, 0, created_at, 'unknown', 'in_doubt' FROM once_operations
@@ -81,12 +76,9 @@ SELECT 'overdue', id, 'Still in doubt.', created_at, created_at,
     CASE WHEN check_at IS NULL THEN 'found_applied' END
 FROM once_operations WHERE state = 'in_doubt' OR serial % 200 = 0 ORDER BY serial
 """
-_SPELLINGS = {
-    "sqlite": {
-        "id": "printf('%08x-0000-8000-a000-%012x', n * 2654435761 % 4294967296, n)",
-        "key": "key",
-    },
-    "postgresql": {"id": "CAST(md5(CAST(n AS text)) AS uuid)", "key": "CAST(key AS json)"},
+_IDS = {
+    "sqlite": "printf('%08x-0000-8000-a000-%012x', n * 2654435761 % 4294967296, n)",
+    "postgresql": "CAST(md5(CAST(n AS text)) AS uuid)",
 }
 
 
@@ -106,12 +98,12 @@ async def seed(url: str, count: int) -> None:
     }
     engine = engines.create(engines.parse(url), sync=True)
     assert isinstance(engine, Engine)
-    spelling = _SPELLINGS[engine.dialect.name]
     with engine.begin() as connection:
         if engine.dialect.name == "sqlite":
             connection.execute(text("PRAGMA cache_size = -300000"))
-        connection.execute(text(_OPERATIONS.format(**spelling)), values)
-        for statement in _THE_REST.format(**spelling).split(";"):
+        connection.execute(text(_OPERATIONS.format(id=_IDS[engine.dialect.name])), values)
+        connection.execute(insert_terms(engine.dialect.name, tables.operations))
+        for statement in _THE_REST.split(";"):
             connection.execute(text(statement))
     if engine.dialect.name == "postgresql":  # as autovacuum would have, in a month
         with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:

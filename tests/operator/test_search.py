@@ -5,9 +5,10 @@ import pytest
 
 from benchmarks.operator import NAMES, seed
 from temporal_once.operator import Filter, NoSuchItem, Operator, State, search, statistics
-from temporal_once.store import tables
+from temporal_once.store import tables, terms
 from temporal_once.store.database import Database
 from tests.operator.scene import SIGNED
+from tests.support.codec import everything_in
 
 
 def matches(operation, wanted, now):
@@ -39,6 +40,8 @@ async def unfile(url, serials):
 
 async def test_any_filters_give_what_a_scan_would(database_url, monkeypatch):
     monkeypatch.setattr(search, "CANDIDATES_PER_PAGE", 97)
+    monkeypatch.setattr(search, "SERIALS_PER_PAGE", 250)
+    monkeypatch.setattr(terms, "ERA", 64)
     await seed(database_url, 600)
     await unfile(database_url, [n for n in range(420, 601) if n % 7])
     chance = random.Random(1)
@@ -142,3 +145,16 @@ async def test_a_large_count_is_estimated_from_what_purging_left(scene, sqlite_u
         overview = await operator.overview()
     assert overview.estimated
     assert sum(overview.states.values()) == pytest.approx(2000, rel=0.1)
+
+
+async def test_purging_leaves_nothing_to_find_an_operation_by(scene, sqlite_url):
+    await scene.attempt("email", "order to forget", "decline")
+    first = await scene.find("email", "order to forget")
+    async with scene.operator() as operator:
+        await operator.reopen(first.id, seen=first.revision, **SIGNED)
+        await scene.call("email", "order to forget")
+        scene.sql("UPDATE once_operations SET updated_at = 0, purge_at = 0")
+        assert await operator.purge() == 1
+    [reference] = scene.shop.effects("email", "order to forget")
+    left = await everything_in(sqlite_url)
+    assert b"order to forget" not in left and reference.encode() not in left

@@ -7,12 +7,12 @@ from uuid import UUID
 from sqlalchemy import ColumnElement, Connection, Row, exists, func, literal_column, select
 
 from temporal_once.operator.views import Entry, NoSuchItem, OperationView, Review
-from temporal_once.rules.keys import generation_id
 from temporal_once.store.clock import Now
 from temporal_once.store.inbox_ledger import decode_head
+from temporal_once.store.inbox_operations import find
 from temporal_once.store.inbox_tables import subjects
 from temporal_once.store.reviews import IS_OPEN
-from temporal_once.store.tables import operations, review_history, reviews, terms
+from temporal_once.store.tables import operations, review_history, reviews
 from temporal_once.store.usual import whole_journal
 
 # The conditions of two partial indexes. SQLite uses one only if a query spells its condition out.
@@ -51,17 +51,17 @@ def list_operations(connection: Connection, *which: ColumnElement[bool]) -> list
     return [OperationView.model_validate(row) for row in connection.execute(query)]
 
 
-def operation(connection: Connection, given: str) -> OperationView:
+def serial_of(connection: Connection, id: str) -> int | None:
     """From the record's id, or from the id that a later generation gave the provider."""
+    return next((row.serial for _, row in find(connection, [id])), None)
+
+
+def operation(connection: Connection, given: str) -> OperationView:
     id = as_uuid(given)
     if id is None:
         raise NoSuchItem(f"{given!r} is not an operation id. Search by key to find the id.")
-    if found := list_operations(connection, operations.c.id == id):
+    if found := list_operations(connection, operations.c.serial == serial_of(connection, id)):
         return found[0]
-    has_term = operations.c.serial.in_(select(terms.c.operation).where(terms.c.term == id))
-    for view in list_operations(connection, has_term, operations.c.generation > 1):
-        if any(generation_id(view.id, n) == id for n in range(2, view.generation + 1)):
-            return view
     raise NoSuchItem(f"There is no operation {id}.")
 
 

@@ -16,7 +16,6 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Select,
-    exists,
     false,
     func,
     literal_column,
@@ -31,10 +30,19 @@ from temporal_once.rules.record import State
 from temporal_once.store.clock import Now
 from temporal_once.store.filing import filed_below
 from temporal_once.store.tables import operations, terms
-from temporal_once.store.terms import LONGEST_TERM, first_workflow, key_values
+from temporal_once.store.terms import (
+    ERA,
+    LONGEST_TERM,
+    era_of,
+    eras_among,
+    first_workflow,
+    key_values,
+)
 
 # Two common filters that never meet would otherwise walk an index to its end in one read.
 CANDIDATES_PER_PAGE = 20_000
+# A term is looked up once for each era that a page covers.
+SERIALS_PER_PAGE = 2_000 * ERA
 TENANT_FIELDS = ("tenant", "tenant_id")
 # A batch that waits for a lock takes its serials later than its timestamp.
 _ORDER_SLACK_SECONDS = 5.0
@@ -67,9 +75,22 @@ class _Index(NamedTuple):
     where: ColumnElement[bool]
     term: str | None = None
 
-    def walk(self, floor: int, before: int) -> Select[int]:
-        between = (self.serial >= floor) & (self.serial < before)
-        return select(self.serial).where(self.where, between).order_by(self.serial.desc())
+    def walk(self, among: range) -> Select[int]:
+        between = (self.serial >= among.start) & (self.serial < among.stop)
+        query = select(self.serial).where(self.where, between)
+        if self.term:
+            query = query.where(terms.c.era.in_(eras_among(among))).order_by(terms.c.era.desc())
+        return query.order_by(self.serial.desc())
+
+
+def _index_of(term: str) -> _Index:
+    return _Index(terms.c.operation, terms.c.term == term[:LONGEST_TERM], term[:LONGEST_TERM])
+
+
+def _is_filed(term: str, serial: ColumnElement[int]) -> Select[int]:
+    other = terms.alias()
+    row = other.c.era == era_of(serial), other.c.term == term, other.c.operation == serial
+    return select(other.c.operation).where(*row).correlate_except(other)
 
 
 def page(connection: Connection, wanted: Filter, before: int | None, limit: int) -> Page:
@@ -112,19 +133,18 @@ def _walk(
     """The matching serials, newest first, and how far down the search could go."""
 
     def reach(index: _Index) -> int:
-        last = index.walk(among.start, among.stop).offset(CANDIDATES_PER_PAGE - 1).limit(1)
+        last = index.walk(among).offset(CANDIDATES_PER_PAGE - 1).limit(1)
         return connection.scalar(last) or among.start
 
+    among = among[-SERIALS_PER_PAGE:]
     indexes = indexes or [_Index(operations.c.serial, true())]
     stop, walked = min(((reach(index), index) for index in indexes), key=lambda pair: pair[0])
-    other = terms.alias("other")
-    probes = [
-        select(other.c.operation).where(other.c.term == term, other.c.operation == walked.serial)
-        for term in {index.term for index in indexes} - {None, walked.term}
-    ]
+    others = {index.term for index in indexes} - {walked.term}
+    probes = [_is_filed(term, walked.serial) for term in others if term]
     probes.append(select(_row.c.serial).where(_row.c.serial == walked.serial, *conditions))
     passes = (probe.scalar_subquery().is_not(None) for probe in probes)
-    return connection.scalars(walked.walk(stop, among.stop).where(*passes).limit(limit)).all(), stop
+    matching = walked.walk(range(stop, among.stop)).where(*passes)
+    return connection.scalars(matching.limit(limit)).all(), stop
 
 
 def _plan(
@@ -139,8 +159,7 @@ def _plan(
         if term is None:
             indexes.append(_Index(operations.c.serial, false()))
             return ""
-        indexed = term[:LONGEST_TERM]
-        indexes.append(_Index(terms.c.operation, terms.c.term == indexed, indexed))
+        indexes.append(_index_of(term))
         return term
 
     if wanted.state:
@@ -164,9 +183,10 @@ def _plan(
         conditions.append(_has_field((name,), require_term(value)))
     if wanted.search:
         id = queries.as_uuid(wanted.search)
-        if id and not _as_stored(connection, wanted.search, unfiled):
-            indexes.append(_Index(operations.c.serial, operations.c.id == id))
-            conditions.append(_row.c.id == id)
+        serial = id and queries.serial_of(connection, id)
+        if serial and not _exists(connection, wanted.search.strip(), unfiled):
+            indexes.append(_Index(operations.c.serial, operations.c.serial == serial))
+            conditions.append(_row.c.serial == serial)
         else:
             conditions.append(_has_term(connection, require_term(wanted.search)))
     if any(index.where is false() for index in indexes):
@@ -179,12 +199,18 @@ def _as_stored(connection: Connection, typed: str, unfiled: int) -> str | None:
     if not queries.is_storable(typed):
         return None
     forms = [unicodedata.normalize(form, typed.strip()) for form in ("NFC", "NFD")]
-    for term in dict.fromkeys((typed, typed.strip(), *forms)):
-        newest = select(func.max(terms.c.operation)).where(terms.c.term == term[:LONGEST_TERM])
-        recent = select(_row.c.serial).where(_row.c.serial >= unfiled, _has_term(connection, term))
-        if connection.scalar(newest) or connection.scalar(recent.limit(1)):
-            return term
-    return None
+    *likelier, last = dict.fromkeys((typed, typed.strip(), *forms))
+    return next((term for term in likelier if _exists(connection, term, unfiled)), last) or None
+
+
+def _exists(connection: Connection, term: str, unfiled: int) -> bool:
+    serials = range(queries.serial_range(connection)[0], unfiled)
+    for stop in range(serials.stop, serials.start, -SERIALS_PER_PAGE):
+        among = range(serials.start, stop)[-SERIALS_PER_PAGE:]
+        if connection.scalar(_index_of(term).walk(among).limit(1)):
+            return True
+    recent = select(_row.c.serial).where(_row.c.serial >= unfiled, _has_term(connection, term))
+    return connection.scalar(recent.limit(1)) is not None
 
 
 def _has_field(names: tuple[str, ...], value: str) -> ColumnElement[bool]:
@@ -199,12 +225,11 @@ def _has_field(names: tuple[str, ...], value: str) -> ColumnElement[bool]:
 
 
 def _has_term(connection: Connection, term: str) -> ColumnElement[bool]:
-    """For records that are filed or not. Only the index knows the ids of later generations."""
-    dialect, other = connection.dialect.name, terms.alias("filed")
+    """Whether or not the record is filed. The index is quicker, but cuts long terms short."""
+    dialect = connection.dialect.name
     value = key_values(dialect, _row).c.value
-    is_filed = exists().where(other.c.term == term, other.c.operation == _row.c.serial)
     return or_(
-        is_filed if len(term) < LONGEST_TERM else false(),  # the index cuts long terms short
+        _is_filed(term, _row.c.serial).exists() if len(term) < LONGEST_TERM else false(),
         _row.c.name == term,
         first_workflow(dialect, _row) == term,
         select(value).where(value == term).correlate(_row).exists(),

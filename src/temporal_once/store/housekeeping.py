@@ -1,11 +1,12 @@
 """What the sweeper asks of the database: unsettled records that are due, and purging."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     ColumnElement,
     Connection,
+    Table,
     bindparam,
     case,
     delete,
@@ -26,6 +27,7 @@ from temporal_once.store.statements import RECORD_COLUMNS, to_record
 from temporal_once.store.tables import (
     blobs,
     journal,
+    later_ids,
     operations,
     review_history,
     reviews,
@@ -134,16 +136,12 @@ def purge(connection: Connection) -> int:
         return 0
     serials, ids = [row.serial for row in rows], [row.id for row in rows]
     dialect = connection.dialect.name
-    found_by = [
-        *connection.execute(terms_of(dialect, filing.records_among(dialect, serials))),
-        *((generation_id(r.id, n), r.serial) for r in rows for n in range(2, r.generation + 1)),
+    found_by = connection.execute(terms_of(dialect, filing.records_among(dialect, serials))).all()
+    _delete_rows(connection, terms, found_by)
+    reopened = [
+        (generation_id(r.id, n), r.serial) for r in rows for n in range(2, r.generation + 1)
     ]
-    connection.execute(
-        delete(terms).where(
-            terms.c.term == bindparam("word"), terms.c.operation == bindparam("serial")
-        ),
-        [{"word": term, "serial": serial} for term, serial in found_by],
-    )
+    _delete_rows(connection, later_ids, reopened)
     closed_reviews = select(reviews.c.id).where(reviews.c.operation.in_(ids))
     connection.execute(delete(review_history).where(review_history.c.review.in_(closed_reviews)))
     for table in (reviews, blobs, waiters):
@@ -151,6 +149,15 @@ def purge(connection: Connection) -> int:
     connection.execute(delete(journal).where(journal.c.operation.in_(serials)))
     connection.execute(delete(operations).where(operations.c.serial.in_(serials)))
     return len(rows)
+
+
+def _delete_rows(connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
+    names = [f"old_{column.name}" for column in table.c]
+    same = (column == bindparam(name) for column, name in zip(table.c, names, strict=True))
+    if rows:
+        connection.execute(
+            delete(table).where(*same), [dict(zip(names, row, strict=True)) for row in rows]
+        )
 
 
 class Backlog(NamedTuple):

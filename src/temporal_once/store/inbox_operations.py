@@ -8,14 +8,13 @@ from uuid import UUID
 import msgspec
 from sqlalchemy import Connection, Row, select
 
-from temporal_once.rules.keys import generation_id
 from temporal_once.store.housekeeping import look_soon
 from temporal_once.store.inbox_bulk import insert_rows
-from temporal_once.store.tables import journal, operations, terms
+from temporal_once.store.tables import journal, later_ids, operations
 
 _IDS_IN_A_STATEMENT = 1000
 _NOTE_COLUMNS = ("operation", "revision", "note", "at", "event", "state", "detail")
-_FOUND = [operations.c[n] for n in ("id", "serial", "revision", "state", "generation", "check_at")]
+_FOUND = [operations.c[n] for n in ("id", "serial", "revision", "state", "check_at")]
 
 
 def as_operation_id(given: object) -> str | None:
@@ -30,7 +29,7 @@ def notify(
 ) -> None:
     """Note each delivery in its operation's journal, and have the unsettled ones looked at."""
     notes, unsettled = [], set()
-    for id, row in _find(connection, list(named)):
+    for id, row in find(connection, list(named)):
         for detail in named[id]:
             text = msgspec.json.encode(detail).decode()
             notes.append(
@@ -43,7 +42,8 @@ def notify(
         look_soon(connection, id)
 
 
-def _find(connection: Connection, ids: list[str]) -> Iterator[tuple[str, Row[Any]]]:
+def find(connection: Connection, ids: list[str]) -> Iterator[tuple[str, Row[Any]]]:
+    """The operations that providers know by these ids."""
     for start in range(0, len(ids), _IDS_IN_A_STATEMENT):
         wanted = set(ids[start : start + _IDS_IN_A_STATEMENT])
         for row in connection.execute(select(*_FOUND).where(operations.c.id.in_(wanted))).all():
@@ -51,10 +51,8 @@ def _find(connection: Connection, ids: list[str]) -> Iterator[tuple[str, Row[Any
             yield row.id, row
         if not wanted:
             continue
-        # The provider knows a reopened operation by the id of its generation.
-        by_term = select(terms.c.term, *_FOUND).join(
-            operations, operations.c.serial == terms.c.operation
+        reopened = select(later_ids.c.id.label("later_id"), *_FOUND).where(
+            operations.c.serial == later_ids.c.operation, later_ids.c.id.in_(wanted)
         )
-        for row in connection.execute(by_term.where(terms.c.term.in_(wanted))).all():
-            if any(generation_id(row.id, n) == row.term for n in range(2, row.generation + 1)):
-                yield row.term, row
+        for row in connection.execute(reopened).all():
+            yield row.later_id, row

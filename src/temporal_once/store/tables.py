@@ -110,11 +110,21 @@ journal = Table(
     sqlite_with_rowid=False,
 )
 
-# What an operation can be found by: its name, key values, first workflow and later ids.
+# What an operation can be found by: its name, key values and first workflow.
 terms = Table(
     "once_terms",
     metadata,
+    Column("era", Integer, primary_key=True, autoincrement=False),
     Column("term", Bytewise, primary_key=True),
+    Column("operation", BigInteger, primary_key=True, autoincrement=False),
+    sqlite_with_rowid=False,
+)
+
+# The ids that the later generations of a reopened operation gave the provider.
+later_ids = Table(
+    "once_later_ids",
+    metadata,
+    Column("id", Text, primary_key=True),
     Column("operation", BigInteger, primary_key=True, autoincrement=False),
     sqlite_with_rowid=False,
 )

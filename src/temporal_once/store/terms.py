@@ -25,6 +25,9 @@ from temporal_once.store.tables import operations, terms
 
 # In characters. PostgreSQL's index entries end near 2,700 bytes.
 LONGEST_TERM = 500
+# The index has a part for each era of this many serials, so new terms go to a few pages that are
+# in memory. In one large index, each would cost a random read and a whole page of log.
+ERA = 2**17
 SOURCE_COLUMNS = operations.c[
     "serial", "name", "key", "workflow_id", "context", "generation", "sends"
 ]
@@ -33,6 +36,14 @@ _WORKFLOW = Origin.__struct_fields__.index("workflow_id")
 
 def _spelled(value: int | str) -> ColumnElement[Any]:
     return literal_column(f"'{value}'" if isinstance(value, str) else str(value))
+
+
+def era_of(serial: ColumnElement[int]) -> ColumnElement[int]:
+    return serial.op("/")(_spelled(ERA))
+
+
+def eras_among(serials: range) -> range:
+    return range(serials.start // ERA, (serials.stop - 1) // ERA + 1)
 
 
 def first_workflow(dialect: str, rows: FromClause) -> ColumnElement[str]:
@@ -58,8 +69,8 @@ def key_values(dialect: str, rows: FromClause) -> FromClause:
     return func.json_each_text(cast(rows.c.key, JSON)).table_valued("value")
 
 
-def terms_of(dialect: str, rows: FromClause) -> Select[str, int]:
-    """In the order of the index. `rows` has the `SOURCE_COLUMNS` of records."""
+def terms_of(dialect: str, rows: FromClause) -> Select[int, str, int]:
+    """As rows of the index. `rows` has the `SOURCE_COLUMNS` of records."""
 
     def listed(text: ColumnElement[str], source: FromClause) -> Select[str, int]:
         term = func.substr(text, _spelled(1), _spelled(LONGEST_TERM), type_=Text)
@@ -72,10 +83,9 @@ def terms_of(dialect: str, rows: FromClause) -> Select[str, int]:
         listed(first_workflow(dialect, rows), rows),
         listed(values.c.value, rows.join(values, true())),
     ).subquery()
-    return (
-        select(found.c.term, found.c.serial).where(found.c.term != _spelled("")).order_by(*found.c)
-    )
+    indexed = select(era_of(found.c.serial), found.c.term, found.c.serial)
+    return indexed.where(found.c.term != _spelled("")).order_by(*found.c)
 
 
 def insert_terms(dialect: str, rows: FromClause) -> Insert:
-    return insert(terms).from_select(["term", "operation"], terms_of(dialect, rows))
+    return insert(terms).from_select(["era", "term", "operation"], terms_of(dialect, rows))

@@ -12,7 +12,7 @@ from temporal_once.rules.keys import generation_id
 from temporal_once.rules.record import Change, Record, Sealed
 from temporal_once.store import outbox, reviews, statements
 from temporal_once.store.statements import Row, as_json, flatten, to_record
-from temporal_once.store.tables import blobs, operations, terms
+from temporal_once.store.tables import blobs, later_ids, operations
 
 
 def is_plain(change: Change) -> bool:
@@ -130,7 +130,7 @@ def _follow_up(connection: Connection, changes: list[Change]) -> None:
             connection.execute(insert_if_absent(connection, blobs), row)
         if change.event == "reopened":
             serial = select(operations.c.serial).where(operations.c.id == record.id)
-            term = generation_id(record.id, record.generation)
-            connection.execute(insert(terms).values(term=term, operation=serial.scalar_subquery()))
+            id = generation_id(record.id, record.generation)
+            connection.execute(insert(later_ids).values(id=id, operation=serial.scalar_subquery()))
         reviews.follow(connection, change)
     outbox.wake(connection, [change.record.id for change in changes if change.wakes])

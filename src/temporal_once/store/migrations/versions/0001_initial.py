@@ -95,6 +95,13 @@ def upgrade(op: Operations) -> None:
         ),
     )
     op.create_table(
+        "once_later_ids",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("operation", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.PrimaryKeyConstraint("id", "operation"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
         "once_marks",
         sa.Column("source", Bytewise, nullable=False),
         sa.Column("name", Bytewise, nullable=False),
@@ -230,9 +237,10 @@ def upgrade(op: Operations) -> None:
     )
     op.create_table(
         "once_terms",
+        sa.Column("era", sa.Integer(), autoincrement=False, nullable=False),
         sa.Column("term", Bytewise, nullable=False),
         sa.Column("operation", sa.BigInteger(), autoincrement=False, nullable=False),
-        sa.PrimaryKeyConstraint("term", "operation"),
+        sa.PrimaryKeyConstraint("era", "term", "operation"),
         sqlite_with_rowid=False,
     )
     op.create_table(
