@@ -84,10 +84,13 @@ class Filer:
             self._hurry = asyncio.Event()
             self._task = asyncio.create_task(self._work(), context=contextvars.Context())
 
-    async def drain(self) -> None:
-        if self._task:
+    async def drain(self, patience: float | None = None) -> None:
+        """File now. What is left after `patience` seconds waits for the next claim or sweep."""
+        if task := self._task:
             self._hurry.set()
-            await asyncio.wait([self._task])
+            await asyncio.wait([task], timeout=patience)
+            task.cancel()
+            await asyncio.wait([task])
 
     async def _work(self) -> None:
         try:

@@ -29,6 +29,8 @@ from temporal_once.store.tables import blobs, journal, operations, waiters
 if TYPE_CHECKING:
     from temporal_once.store.line import Line
 
+_FILING_PATIENCE = 3.0  # a backlog must not hold up a worker's shutdown
+
 
 class SqlStore:
     """Implements `Store`. Every read and write joins the calls that are waiting anyway."""
@@ -58,7 +60,7 @@ class SqlStore:
     async def close(self) -> None:
         for batcher in self._batchers:
             await batcher.drain()
-        await self.filer.drain()
+        await self.filer.drain(_FILING_PATIENCE)
         for line in self._lines:
             await line.close()
         await self.database.close()
