@@ -29,11 +29,12 @@ from temporalio import workflow
 from temporalio.testing import WorkflowEnvironment
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
+from storefront.stack import free_port
 from temporal_once import OncePlugin
 from temporal_once.inbox import Inbox, Source, WebhookReceiver
 from temporal_once.workflow import watch
 from tests.support.postgres import Cluster
-from tests.support.waiting import eventually, free_port
+from tests.support.waiting import eventually
 
 Fields = dict[str, Any]
 BATCH = 1_000

@@ -6,8 +6,7 @@ import random
 import signal
 from collections import Counter
 
-from storefront.stack import temporal_server
-from tests.support.waiting import free_port
+from storefront.stack import free_port, temporal_server
 
 LEASE = 6
 # A freeze of up to a lease lets leases run out and stays within the guarantee, provided that they

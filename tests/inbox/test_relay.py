@@ -7,12 +7,13 @@ import pytest
 from temporalio.client import Client
 from temporalio.testing import WorkflowEnvironment
 
+from storefront.stack import free_port
 from temporal_once.inbox import Inbox, Source
 from temporal_once.store.database import Database
 from temporal_once.temporal.relay import relay
 from tests.inbox.support import event
 from tests.support.postgres import Cluster, find_binaries
-from tests.support.waiting import eventually, free_port
+from tests.support.waiting import eventually
 
 
 @pytest.mark.skipif(not find_binaries(), reason="PostgreSQL's server binaries are not installed")

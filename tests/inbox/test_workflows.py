@@ -16,6 +16,7 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.worker import Replayer, Worker
 
+from storefront.stack import free_port
 from temporal_once import ConfigurationError, OncePlugin
 from temporal_once.inbox import Inbox, Snapshot, Source, SubjectState
 from temporal_once.rules.messages import QUERY_ACTIVITY, SUBJECT_SIGNAL
@@ -24,7 +25,7 @@ from temporal_once.store.housekeeping import backlog
 from tests.inbox.flows import Follow, Order, Pay, Plan, Provider, Sell
 from tests.inbox.support import LATE, NEW, OLD, body_of, event, signed, standing
 from tests.support.codec import encrypting, everything_in
-from tests.support.waiting import eventually, free_port
+from tests.support.waiting import eventually
 
 
 class Stage:

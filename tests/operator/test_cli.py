@@ -9,11 +9,12 @@ import click
 import pytest
 from temporalio.worker import Worker
 
+from storefront.stack import free_port
 from temporal_once import OncePlugin
 from temporal_once.cli import main
 from tests.operator.scene import CARD, Order, Scene
 from tests.support.codec import encrypting
-from tests.support.waiting import eventually, free_port
+from tests.support.waiting import eventually
 
 BY = ("--by", "on call", "--reason", "checked")
 CODEC = ("--codec", "tests.support.codec:Cipher")

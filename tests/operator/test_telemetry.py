@@ -12,11 +12,12 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.runtime import PrometheusConfig, Runtime, TelemetryConfig
 from temporalio.worker import Worker
 
+from storefront.stack import free_port
 from temporal_once import OncePlugin
 from temporal_once.inbox import Inbox
 from tests.operator.scene import CARD, SIGNED
 from tests.operator.workflows import Careful, Plain
-from tests.support.waiting import eventually, free_port
+from tests.support.waiting import eventually
 
 RUNBOOK = Path(__file__).parents[2] / "docs" / "runbook.md"
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from temporalio.client import WorkflowFailureError, WorkflowHistory
 from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.converter import DataConverter
 from temporalio.exceptions import CancelledError
 from temporalio.worker import Replayer
 
@@ -10,7 +11,7 @@ from temporal_once import Declined, NothingToUndo, OncePlugin, RequestMismatch, 
 from temporal_once.workflow import failed_with
 from tests.plugin.conftest import activities_in
 from tests.plugin.shop import Checkout, Impatient, Pay, Payment, Plan, Receipt, worker
-from tests.support.codec import encrypting, everything_in
+from tests.support.codec import Addressing, encrypting, everything_in
 from tests.support.waiting import eventually
 
 
@@ -93,6 +94,18 @@ async def test_a_codec_on_the_client_is_kept_and_used(stage):
         receipt = await (await stage.start(Pay, Plan(Payment("1042", "tok_SECRET")))).result()
     stored = await everything_in(stage.url)
     assert b"1042" in stored and b"SECRET" not in stored and receipt.id.encode() not in stored
+
+
+async def test_a_converter_that_reads_its_context_gets_a_result_made_for_each_workflow(stage):
+    converter = DataConverter(payload_converter_class=Addressing)
+    stage.client = type(stage.client)(**{**stage.client.config(), "data_converter": converter})
+    await stage.sandbox.fault("error_after", "authorisation")
+    await stage.worker()
+    for activities in (["charge", "charge.status", "charge"], ["charge"]):
+        handle = await stage.pay(attempts=1)
+        assert (await handle.result()).id == (await stage.sandbox.ledger())[0].id
+        assert await activities_in(handle) == activities
+    assert await stage.effects() == ["authorisation"]
 
 
 async def checkout(stage, payment=None, undo_of=None):

@@ -20,6 +20,7 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import CancelledError
 from temporalio.worker import Worker
 
+from storefront.stack import free_port
 from temporal_once import (
     Applied,
     ConfigurationError,
@@ -32,7 +33,7 @@ from temporal_once.operator import Operator
 from temporal_once.store.sql import SqlStore
 from temporal_once.workflow import execute, failed_with
 from tests.support.codec import Cipher
-from tests.support.waiting import eventually, free_port
+from tests.support.waiting import eventually
 
 
 @workflow.defn(sandboxed=False)

@@ -178,6 +178,15 @@ async def test_the_usual_writes_store_what_any_other_would(store, callers, size)
         ]
 
 
+@pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize("callers", [1, 5])
+async def test_a_success_does_not_pass_for_that_of_another_claim(store, callers):
+    claims, successes = zip(*(call_without_a_fault(n, 1) for n in range(callers)), strict=True)
+    for claim in claims:
+        assert await store.write(replace(claim, record=replace(claim.record, owner=7)))
+    assert not any(await asyncio.gather(*map(store.write, successes)))
+
+
 async def test_each_write_of_a_mixed_batch_learns_its_own_fate(store):
     calls = [call_without_a_fault(n, 1) for n in range(12)]
     for step in range(2):

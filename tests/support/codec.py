@@ -1,4 +1,4 @@
-"""A codec that is as awkward as a real one: randomised, and keyed by the workflow."""
+"""A codec and a converter that are as awkward as real ones: each is bound to its workflow."""
 
 import dataclasses
 import hashlib
@@ -6,8 +6,8 @@ import os
 
 from sqlalchemy import MetaData, select
 from temporalio.api.common.v1 import Payload
-from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.converter import PayloadCodec, WithSerializationContext
+from temporalio.contrib.pydantic import PydanticJSONPlainPayloadConverter, pydantic_data_converter
+from temporalio.converter import CompositePayloadConverter, PayloadCodec, WithSerializationContext
 
 from temporal_once.store.database import Database
 
@@ -38,6 +38,31 @@ class Cipher(PayloadCodec, WithSerializationContext):
 
 
 encrypting = dataclasses.replace(pydantic_data_converter, payload_codec=Cipher())
+
+
+class Addressed(PydanticJSONPlainPayloadConverter, WithSerializationContext):
+    """A converter whose payloads open only in the workflow that they were made for."""
+
+    workflow = b""
+
+    def with_context(self, context):
+        converter = Addressed()
+        converter.workflow = (context.workflow_id or "").encode()
+        return converter
+
+    def to_payload(self, value):
+        payload = super().to_payload(value)
+        payload.metadata["for"] = self.workflow
+        return payload
+
+    def from_payload(self, payload, type_hint=None):
+        assert payload.metadata["for"] == self.workflow
+        return super().from_payload(payload, type_hint)
+
+
+class Addressing(CompositePayloadConverter):
+    def __init__(self):
+        super().__init__(Addressed())
 
 
 async def everything_in(url):

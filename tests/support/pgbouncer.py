@@ -10,8 +10,8 @@ import time
 import pytest
 from sqlalchemy import make_url
 
+from storefront.stack import free_port
 from tests.support.postgres import SERVER_USER, server_folder
-from tests.support.waiting import free_port
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.support.waiting import free_port
+from storefront.stack import free_port
 
 # PostgreSQL and PgBouncer refuse to run as root.
 SERVER_USER = "nobody" if os.geteuid() == 0 else None

@@ -1,6 +1,5 @@
 import asyncio
 import inspect
-import socket
 import time
 
 
@@ -15,9 +14,3 @@ async def eventually(probe, timeout=60.0, every=0.05):
             return found
         assert time.monotonic() < give_up, f"still {found!r} after {timeout} s"
         await asyncio.sleep(every)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

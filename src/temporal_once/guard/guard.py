@@ -42,7 +42,7 @@ class Guard:
         *,
         lease: timedelta = DEFAULT_LEASE,
         shares_with: Collection[str] = (),
-        max_result_bytes: int | None = TEMPORAL_PAYLOAD_LIMIT,
+        max_result_bytes: int = TEMPORAL_PAYLOAD_LIMIT,
         metrics: Metrics | None = None,
         chance: random.Random | None = None,
     ) -> None:

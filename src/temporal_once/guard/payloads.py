@@ -30,13 +30,10 @@ _to_json = msgspec.json.Encoder().encode
 
 
 class Payloads:
-    def __init__(
-        self, store: Store, converter: DataConverter, max_result_bytes: int | None
-    ) -> None:
+    def __init__(self, store: Store, converter: DataConverter, max_result_bytes: int) -> None:
         self._store = store
         self.sealers = Sealers(converter)
-        unlimited = converter.external_storage or max_result_bytes is None
-        self.max_result_bytes = sys.maxsize if unlimited else max_result_bytes or 0
+        self.max_result_bytes = sys.maxsize if converter.external_storage else max_result_bytes
 
     async def request(
         self, operation: Operation, origin: Origin, args: Sequence[Any], *, typed: bool = True

@@ -76,6 +76,7 @@ CLAIM_COLUMNS = {
 SUCCESS_COLUMNS = {
     "id": wire.UUID,
     "result": wire.BYTES,
+    "owner": wire.NUMBER,
     "result_size": wire.NUMBER,
     "purge_in": wire.DURATION,
 }
@@ -121,7 +122,9 @@ def success(new: Mapping[str, Any], same_record: ColumnElement[bool]) -> Update:
     values = changed_values({**new, **kept, **_spelled(_SUCCESS)}, operations.c, Now())
     changed = {name: value for name, value in values.items() if name not in kept}
     claimed = operations.c.revision == _spelled(_CLAIM)["revision"]
-    return update(operations).where(same_record, claimed).values(**changed, succeeded_at=Now())
+    # After a failover that lost the claim, the record at that revision can be someone else's.
+    ours = same_record, claimed, operations.c.owner == new["owner"]
+    return update(operations).where(*ours).values(**changed, succeeded_at=Now())
 
 
 def whole_journal(serial: int) -> CompoundSelect[Any]:

@@ -88,6 +88,7 @@ class Sweeper:
     ) -> None:
         self._runtime = guard.runtime
         self._database = store.database
+        self._filer = store.filer
         self._client = client
         self._task_queue = task_queue
         self._operations = {operation.name: operation for operation in operations}
@@ -100,6 +101,7 @@ class Sweeper:
     async def sweep(self) -> bool:
         """Work for a while, and say whether more is due."""
         stop_at = time.monotonic() + _SECONDS_PER_ACTIVITY
+        self._filer.file_soon()  # what a dead worker left
         # Each kind at its own pace, so that a provider which hangs holds up only its own.
         kinds = (self._sweep_kind(operation, stop_at) for operation in self._operations.values())
         more = await asyncio.gather(*kinds, self._purge(stop_at), self._flag_neglected())
