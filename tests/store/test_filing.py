@@ -3,8 +3,10 @@ import json
 import sys
 
 import pytest
+from msgspec.structs import replace
 from sqlalchemy import select
 
+from temporal_once.rules.record import Definition, Policy, State
 from temporal_once.store import filing, housekeeping, tables
 from temporal_once.store.sql import SqlStore
 from tests.store.test_contract import change, new_record
@@ -54,6 +56,18 @@ async def test_no_text_can_block_the_index(store, fields):
     await store.filer.drain()
     expected = [set(), {"1"}, {'"', "\\u0000"}, {long[:500]}]
     assert await terms_in(store) == [more | {"charge", "acme"} for more in expected]
+
+
+async def test_a_record_is_not_purged_before_it_is_filed(store, monkeypatch):
+    monkeypatch.setattr(filing, "PAUSE_SECONDS", 600)
+    monkeypatch.setattr(filing, "_NOTES_AT_A_TIME", 1)
+    await store.declare([Definition("charge", (), Policy(lease=1, review_after=1, retention=-1))])
+    for record in map(order, "123"):
+        assert await store.write(change(record))
+        settled = replace(record, revision=2, state=State.DECLINED)
+        assert await store.write(change(settled, purge_in=-1))
+    assert [await store.database.write(housekeeping.purge) for _ in range(4)] == [1, 1, 1, 0]
+    assert await terms_in(store) == []
 
 
 async def test_what_a_killed_process_left_is_filed_by_a_sweep(store, database_url):

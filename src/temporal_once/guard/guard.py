@@ -113,8 +113,9 @@ class Guard:
                 self._repeats_in_a_row += 1
                 return await self._replay(operation, record)
             if operation.declaration.transactional:
-                database = self._sql_store(operation).database
-                sent = await transact(self.runtime, database, request, call, record)
+                store = self._sql_store(operation)
+                sent = await transact(self.runtime, store.database, request, call, record)
+                store.filer.file_soon()
             else:
                 sent = await Sender(self.runtime, request, call, stop_by).send(record)
             if isinstance(sent, Sent):

@@ -137,7 +137,9 @@ class SqlStore:
         return await self.database.read(lambda c: writing.read_records(c, ids))
 
     async def _write_batch(self, changes: list[Change]) -> list[bool]:
-        return await self.database.write(lambda c: writing.write_changes(c, changes))
+        written = await self.database.write(lambda c: writing.write_changes(c, changes))
+        self.filer.file_soon()
+        return written
 
     async def _write_usual_to_sqlite(self, changes: list[Change]) -> list[bool]:
         written = await self.database.write_to_sqlite(lambda c: usual_sqlite.write(c, changes))

@@ -5,11 +5,15 @@ from typing import Any
 
 from sqlalchemy import (
     CTE,
+    ClauseElement,
+    Connection,
     Grouping,
     Insert,
     Select,
     Text,
+    Update,
     any_,
+    bindparam,
     cast,
     func,
     insert,
@@ -26,7 +30,7 @@ from temporal_once.store.tables import operations, unfiled
 from temporal_once.store.usual import CLAIM_COLUMNS, SUCCESS_COLUMNS
 
 _Columns = Mapping[str, wire.Kind]
-_ID = operations.c.id
+_Builder = Callable[[Mapping[str, Any]], ClauseElement]
 
 
 def _parameters(columns: _Columns, *, arrays: bool) -> dict[str, Any]:
@@ -41,19 +45,18 @@ def _claimed(statement: postgresql.Insert) -> CTE:
     return absent.returning(operations.c.id, operations.c.serial).cte("written")
 
 
-def _noted(written: CTE, note: Select[Any, Any]) -> str:
+def _noted(written: CTE, note: Select[Any, Any]) -> Select[Any]:
     noting = insert(unfiled).from_select(["first", "serials"], note).cte("noted")
-    return for_postgres(select(written.c.id).add_cte(noting))
+    return select(written.c.id).add_cte(noting)
 
 
-def _claim_one() -> str:
-    values = usual.claim_values(_parameters(CLAIM_COLUMNS, arrays=False), Now())
+def _claim_one(new: Mapping[str, Any]) -> Select[Any]:
+    values = usual.claim_values(new, Now())
     written = _claimed(postgresql.insert(operations).values(values).inline())
     return _noted(written, select(written.c.serial, cast(written.c.serial, Text).label("listed")))
 
 
-def _claim_many() -> str:
-    arrays = _parameters(CLAIM_COLUMNS, arrays=True)
+def _claim_many(arrays: Mapping[str, Any]) -> Select[Any]:
     unnested = (func.unnest(array).label(name) for name, array in arrays.items())
     batch = select(*unnested, Now().label("now")).subquery()
     values = usual.claim_values(dict(batch.c.items()), batch.c.now)
@@ -64,21 +67,23 @@ def _claim_many() -> str:
     return _noted(written, select(first, listed).having(first.is_not(None)))
 
 
-def _succeed_one() -> str:
-    new = _parameters(SUCCESS_COLUMNS, arrays=False)
-    return for_postgres(usual.success(new, operations.c.id == new["id"]).returning(_ID))
+def _succeed_one(new: Mapping[str, Any]) -> Update:
+    return usual.success(new, operations.c.id == new["id"]).returning(operations.c.id)
 
 
-def _succeed_many() -> str:
+def _succeed_many(arrays: Mapping[str, Any]) -> Update:
     # No join: planned while the table is empty, it could put the table in the outer loop.
-    arrays = _parameters(SUCCESS_COLUMNS, arrays=True)
     position = func.array_position(arrays["id"], operations.c.id)
     new = {name: Grouping(array)[position] for name, array in arrays.items()}
-    return for_postgres(usual.success(new, operations.c.id == any_(arrays["id"])).returning(_ID))
+    return usual.success(new, operations.c.id == any_(arrays["id"])).returning(operations.c.id)
 
 
-def _write(columns: _Columns, row_of: Callable[[Change], Any], one: str, many: str) -> Write:
+def _write(
+    columns: _Columns, row_of: Callable[[Change], Any], for_one: _Builder, for_many: _Builder
+) -> Write:
     kinds = list(columns.values())
+    one = for_postgres(for_one(_parameters(columns, arrays=False)))
+    many = for_postgres(for_many(_parameters(columns, arrays=True)))
 
     def run(changes: Sequence[Change]) -> Run:
         if len(changes) == 1:
@@ -89,5 +94,24 @@ def _write(columns: _Columns, row_of: Callable[[Change], Any], one: str, many: s
     return Write(run)
 
 
-CLAIMS = _write(CLAIM_COLUMNS, usual.claim_row, _claim_one(), _claim_many())
-SUCCESSES = _write(SUCCESS_COLUMNS, usual.success_row, _succeed_one(), _succeed_many())
+CLAIMS = _write(CLAIM_COLUMNS, usual.claim_row, _claim_one, _claim_many)
+SUCCESSES = _write(SUCCESS_COLUMNS, usual.success_row, _succeed_one, _succeed_many)
+
+
+def _bound(columns: _Columns) -> dict[str, Any]:
+    return {name: bindparam(f"new_{name}", type_=kind.sql) for name, kind in columns.items()}
+
+
+_BOUND_CLAIM = _claim_one(_bound(CLAIM_COLUMNS))
+_BOUND_SUCCESS = _succeed_one(_bound(SUCCESS_COLUMNS))
+
+
+def write_one(connection: Connection, change: Change) -> bool:
+    """On a connection from a pool, in its transaction."""
+    statement, columns, row = (
+        (_BOUND_CLAIM, CLAIM_COLUMNS, usual.claim_row(change))
+        if change.record.revision == 1
+        else (_BOUND_SUCCESS, SUCCESS_COLUMNS, usual.success_row(change))
+    )
+    parameters = {f"new_{name}": value for name, value in zip(columns, row, strict=True)}
+    return connection.scalar(statement, parameters) is not None

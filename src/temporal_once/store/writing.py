@@ -10,7 +10,7 @@ from sqlalchemy.engine.interfaces import DBAPICursor
 
 from temporal_once.rules.keys import generation_id
 from temporal_once.rules.record import Change, Record, Sealed
-from temporal_once.store import outbox, reviews, statements
+from temporal_once.store import outbox, reviews, statements, usual, usual_postgres, usual_sqlite
 from temporal_once.store.statements import Row, as_json, flatten, to_record
 from temporal_once.store.tables import blobs, later_ids, operations
 
@@ -23,6 +23,10 @@ def is_plain(change: Change) -> bool:
         if payload.blob:
             return False
     return True
+
+
+def is_usual(change: Change) -> bool:
+    return is_plain(change) and (usual.is_first_claim(change) or usual.is_prompt_success(change))
 
 
 def one_for_each_record(changes: Sequence[Change]) -> list[Change]:
@@ -56,6 +60,10 @@ def in_order(ids: Sequence[str], rows: Iterable[Any]) -> list[Record | None]:
 
 def write_changes(connection: Connection, changes: Sequence[Change]) -> list[bool]:
     """Write each change whose record is at the revision before it, and say which were."""
+    if len(changes) == 1 and is_usual(changes[0]):
+        if connection.dialect.name == "sqlite":
+            return usual_sqlite.write(_cursor(connection), changes)
+        return [usual_postgres.write_one(connection, changes[0])]
     tried = one_for_each_record(changes)
     write = _write_to_sqlite if connection.dialect.name == "sqlite" else _write_to_postgres
     written = write(connection, tried)
