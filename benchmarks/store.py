@@ -9,7 +9,7 @@ import psycopg
 from benchmarks import peers
 from benchmarks.operator import seed
 from benchmarks.ours import ours
-from benchmarks.workload import Contender, alternate, ratio, summary
+from benchmarks.workload import Contender, alternate, charges, rate, ratio, summary
 
 OURS = "temporal-once"
 NewDatabase = Callable[[], str]
@@ -69,4 +69,9 @@ async def large_table(postgres: NewDatabase, rounds: int, records: int) -> dict[
         connection.execute("CHECKPOINT")  # or the rounds would pay for writing the seed out
     async with ours(large) as full, ours(postgres()) as empty:
         contenders = {OURS: full.contend, "empty": empty.contend}
-        return {"large_table": report(await alternate(contenders, 64, rounds, 2), "empty")}
+        # The first calls read the index of ids from disk, which a store in use has behind it.
+        cold = {name: [await rate(each, charges(30_000), 64)] for name, each in contenders.items()}
+        return {
+            "large_table_cold": report(cold, "empty"),
+            "large_table": report(await alternate(contenders, 64, rounds, 2), "empty"),
+        }

@@ -43,6 +43,15 @@ async def test_claims_are_filed_by_themselves(store, monkeypatch):
     assert await store.database.read(filing.filed_below) is None
 
 
+@pytest.mark.parametrize("bound", ["_NOTES_AT_A_TIME", "_RECORDS_AT_A_TIME"])
+async def test_a_backlog_is_filed_in_several_steps(store, monkeypatch, bound):
+    monkeypatch.setattr(filing, bound, 2)
+    for _ in range(5):
+        assert all(await asyncio.gather(*(store.write(change(order(id))) for id in "123")))
+    await store.filer.drain()
+    assert len(await terms_in(store)) == 15
+
+
 @pytest.mark.parametrize("fields", [{}, {"sends": 2, "workflow_id": "took over"}])
 async def test_no_text_can_block_the_index(store, fields):
     long = "".join(chr(0x20000 + n * 37) for n in range(900))

@@ -7,14 +7,17 @@ Written with each claim, the terms would take a third of its time. The claim com
 import asyncio
 import contextvars
 import logging
+from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from sqlalchemy import (
     CTE,
     BigInteger,
     Connection,
+    Select,
     Text,
     cast,
     column,
@@ -32,7 +35,8 @@ from temporal_once.store.terms import SOURCE_COLUMNS, insert_terms
 
 logger = logging.getLogger("temporal_once")
 PAUSE_SECONDS = 2.0
-_NOTES_AT_A_TIME = 200
+_NOTES_AT_A_TIME = 2_000
+_RECORDS_AT_A_TIME = 8_000  # on SQLite, claims wait for as long as these take
 # PostgreSQL expects a hundred values in each key, and its statistics do not know the newest rows.
 _PLANNING = text("SET LOCAL jit = off; SET LOCAL enable_seqscan = off")
 
@@ -43,31 +47,34 @@ def filed_below(connection: Connection) -> int | None:
     return lowest
 
 
-def records_among(dialect: str, serials: Iterable[object]) -> CTE:
-    """The serials travel as one parameter, since thousands would cost more than the statement."""
+def _listed(dialect: str, serials: Iterable[object]) -> Select[Any]:
+    """As one parameter, since thousands would cost more than their statement."""
     listed = ",".join(map(str, serials))
-    values: Any
     if dialect == "sqlite":
-        values = select(column("value")).select_from(func.json_each(f"[{listed}]"))
-    else:
-        # Not `= ANY`: in a scan, PostgreSQL would parse the list again for each row.
-        array = cast(cast(f"{{{listed}}}", Text), postgresql.ARRAY(BigInteger))
-        values = select(func.unnest(array))
-    return select(*SOURCE_COLUMNS).where(operations.c.serial.in_(values)).cte("records")
+        return select(column("value")).select_from(func.json_each(f"[{listed}]"))
+    # Not for `= ANY`: in a scan, PostgreSQL would parse the list again for each row.
+    return select(func.unnest(cast(cast(f"{{{listed}}}", Text), postgresql.ARRAY(BigInteger))))
+
+
+def records_among(dialect: str, serials: Iterable[object]) -> CTE:
+    among = operations.c.serial.in_(_listed(dialect, serials))
+    return select(*SOURCE_COLUMNS).where(among).cte("records")
 
 
 def file_some(connection: Connection) -> bool:
     """File the oldest notes that nobody else is filing, and say whether there may be more."""
     oldest = select(unfiled).order_by(unfiled.c.first).limit(_NOTES_AT_A_TIME)
     notes = connection.execute(oldest.with_for_update(skip_locked=True)).all()
-    if notes:
-        dialect = connection.dialect.name
-        if dialect == "postgresql":
-            connection.execute(_PLANNING)
-        records = records_among(dialect, (note.serials for note in notes))
-        connection.execute(insert_terms(dialect, records))
-        connection.execute(delete(unfiled).where(unfiled.c.first.in_([n.first for n in notes])))
-    return len(notes) == _NOTES_AT_A_TIME
+    if not notes:
+        return False
+    sizes = list(accumulate(serials.count(",") + 1 for _, serials in notes))
+    firsts, serials = zip(*notes[: bisect_left(sizes, _RECORDS_AT_A_TIME) + 1], strict=True)
+    dialect = connection.dialect.name
+    if dialect == "postgresql":
+        connection.execute(_PLANNING)
+    connection.execute(insert_terms(dialect, records_among(dialect, serials)))
+    connection.execute(delete(unfiled).where(unfiled.c.first.in_(_listed(dialect, firsts))))
+    return len(firsts) < len(notes) or len(notes) == _NOTES_AT_A_TIME
 
 
 class Filer:
