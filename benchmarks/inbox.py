@@ -6,7 +6,6 @@ import json
 import multiprocessing
 import os
 import random
-import shutil
 import statistics
 import subprocess
 import sys
@@ -26,10 +25,10 @@ import httpx
 import uvicorn
 from standardwebhooks import Webhook
 from temporalio import workflow
-from temporalio.testing import WorkflowEnvironment
+from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from storefront.stack import free_port
+from storefront.stack import free_port, temporal_server
 from temporal_once import OncePlugin
 from temporal_once.inbox import Inbox, Source, WebhookReceiver
 from temporal_once.workflow import watch
@@ -175,30 +174,30 @@ async def flood(url: str, webhooks: int, senders: int) -> str:
 
 
 async def wake_up(url: str, samples: int) -> str:
+    async with temporal_server() as address:
+        return await _wake_up(await Client.connect(address), url, samples)
+
+
+async def _wake_up(client: Client, url: str, samples: int) -> str:
     """From sending a signed webhook over HTTP to the workflow's code going on, in one process."""
     secret, port = base64.b64encode(os.urandom(32)).decode(), free_port()
     sources, chance, timings = [Source("shop", workflow=str)], random.Random(3), []
-    server = await WorkflowEnvironment.start_local(
-        dev_server_existing_path=shutil.which("temporal")
-    )
-    receiver = WebhookReceiver(Inbox(url, sources=sources, client=server.client), secrets=secret)
+    receiver = WebhookReceiver(Inbox(url, sources=sources, client=client), secrets=secret)
     web = uvicorn.Server(uvicorn.Config(receiver, port=port, log_level="warning"))
     worker = Worker(
-        server.client,
+        client,
         task_queue="inbox",
         workflows=[Waits],
         workflow_runner=UnsandboxedWorkflowRunner(),
         plugins=[OncePlugin(url, sources=sources)],
     )
-    async with server, worker, httpx.AsyncClient(trust_env=False, timeout=60) as http:
+    async with worker, httpx.AsyncClient(trust_env=False, timeout=60) as http:
         serving = asyncio.create_task(web.serve())
         await eventually(lambda: web.started)
         for _ in range(samples):
             subject = str(uuid.uuid4())
             woken[subject] = asyncio.get_running_loop().create_future()
-            handle = await server.client.start_workflow(
-                Waits.run, subject, id=subject, task_queue="inbox"
-            )
+            handle = await client.start_workflow(Waits.run, subject, id=subject, task_queue="inbox")
             await eventually(partial(watching.__contains__, subject))
             body, headers = signed(secret, an_event(chance, subject, 4))
             began = time.perf_counter()
