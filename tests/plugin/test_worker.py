@@ -104,6 +104,12 @@ async def test_a_wrong_url_stops_the_worker_and_shows_no_password(serve, caplog,
     assert "hunter2" not in "".join(traceback.format_exception(raised.value)) + caplog.text
 
 
+@pytest.mark.parametrize("limit", [None, "4194304", 0])
+def test_a_wrong_result_limit_is_refused_before_any_effect(sqlite_url, limit):
+    with pytest.raises(ConfigurationError, match="max_result_bytes"):
+        OncePlugin(sqlite_url, max_result_bytes=limit)
+
+
 async def test_a_newer_schema_stops_the_worker(serve, sqlite_url):
     store = SqlStore(sqlite_url)
     await store.open()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from temporalio.converter import DataConverter
 
 from temporal_once.errors import DecisionRefused
-from temporal_once.guard.payloads import Payloads
+from temporal_once.guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
 from temporal_once.rules import decisions
 from temporal_once.rules.keys import generation_id
 from temporal_once.rules.record import REFUSED, UNANSWERED, State
@@ -19,7 +19,7 @@ class Operator:
     def __init__(self, world):
         self._world = world
         self._database = world.database
-        self._payloads = Payloads(world.database, DataConverter.default, None)
+        self._payloads = Payloads(world.database, DataConverter.default, TEMPORAL_PAYLOAD_LIMIT)
         self._reopenings = 2
 
     async def attend(self):

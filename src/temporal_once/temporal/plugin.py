@@ -57,6 +57,11 @@ class OncePlugin(SimplePlugin):
             )
         if isinstance(shares_with, str):
             raise ConfigurationError(f"`shares_with` takes a list: [{shares_with!r}].")
+        if not isinstance(max_result_bytes, int) or max_result_bytes < 1:
+            raise ConfigurationError(
+                f"`max_result_bytes` must be a positive int, not {max_result_bytes!r}. Give your "
+                "Temporal server's payload limit."
+            )
         Database(database)  # refuses a bad URL now, and connects to nothing
         self._store = SharedStore(database)
         self._options = Options(
