@@ -1,7 +1,5 @@
 """What an operation can be found by: its name, its key's values and its first workflow."""
 
-from typing import Any
-
 from sqlalchemy import (
     JSON,
     ColumnElement,
@@ -20,6 +18,7 @@ from sqlalchemy import (
     union,
 )
 
+from temporal_once.store.literals import spelled
 from temporal_once.store.sealing import Origin
 from temporal_once.store.tables import operations, terms
 
@@ -34,12 +33,8 @@ SOURCE_COLUMNS = operations.c[
 _WORKFLOW = Origin.__struct_fields__.index("workflow_id")
 
 
-def _spelled(value: int | str) -> ColumnElement[Any]:
-    return literal_column(f"'{value}'" if isinstance(value, str) else str(value))
-
-
 def era_of(serial: ColumnElement[int]) -> ColumnElement[int]:
-    return serial.op("/")(_spelled(ERA))
+    return serial.op("/")(spelled(ERA))
 
 
 def eras_among(serials: range) -> range:
@@ -48,18 +43,18 @@ def eras_among(serials: range) -> range:
 
 def first_workflow(dialect: str, rows: FromClause) -> ColumnElement[str]:
     # Only a later claim replaces the record's workflow, so most need no JSON read.
-    never_replaced = (rows.c.generation == _spelled(1)) & (rows.c.sends <= _spelled(1))
+    never_replaced = (rows.c.generation == spelled(1)) & (rows.c.sends <= spelled(1))
     return case((never_replaced, rows.c.workflow_id), else_=_workflow_in_context(dialect, rows))
 
 
 def _workflow_in_context(dialect: str, rows: FromClause) -> ColumnElement[str]:
     if dialect == "sqlite":
-        return func.json_extract(rows.c.context, _spelled(f"$[{_WORKFLOW}]"), type_=Text)
+        return func.json_extract(rows.c.context, spelled(f"$[{_WORKFLOW}]"), type_=Text)
     # PostgreSQL refuses JSON with an escaped NUL anywhere in it, as in an activity's id.
     text: ColumnElement[str] = rows.c.context
     for escape, harmless in ((r"E'\\\\'", r"E'\\u005c'"), (r"E'\\u0000'", "'?'")):
         text = func.replace(text, literal_column(escape), literal_column(harmless))
-    return type_coerce(cast(text, JSON).op("->>")(_spelled(_WORKFLOW)), Text)
+    return type_coerce(cast(text, JSON).op("->>")(spelled(_WORKFLOW)), Text)
 
 
 def key_values(dialect: str, rows: FromClause) -> FromClause:
@@ -73,7 +68,7 @@ def terms_of(dialect: str, rows: FromClause) -> Select[int, str, int]:
     """As rows of the index. `rows` has the `SOURCE_COLUMNS` of records."""
 
     def listed(text: ColumnElement[str], source: FromClause) -> Select[str, int]:
-        term = func.substr(text, _spelled(1), _spelled(LONGEST_TERM), type_=Text)
+        term = func.substr(text, spelled(1), spelled(LONGEST_TERM), type_=Text)
         bytewise = term if dialect == "sqlite" else term.collate("C")
         return select(bytewise.label("term"), rows.c.serial).select_from(source)
 
@@ -84,7 +79,7 @@ def terms_of(dialect: str, rows: FromClause) -> Select[int, str, int]:
         listed(values.c.value, rows.join(values, true())),
     ).subquery()
     indexed = select(era_of(found.c.serial), found.c.term, found.c.serial)
-    return indexed.where(found.c.term != _spelled("")).order_by(*found.c)
+    return indexed.where(found.c.term != spelled("")).order_by(*found.c)
 
 
 def insert_terms(dialect: str, rows: FromClause) -> Insert:

@@ -13,7 +13,6 @@ from sqlalchemy import (
     CompoundSelect,
     Update,
     cast,
-    literal_column,
     null,
     select,
     union_all,
@@ -23,6 +22,7 @@ from sqlalchemy import (
 from temporal_once.rules.record import Change, Record, State
 from temporal_once.store import wire
 from temporal_once.store.clock import Now
+from temporal_once.store.literals import spelled
 from temporal_once.store.statements import changed_values, inserted_values, to_text
 from temporal_once.store.tables import journal, operations
 
@@ -105,12 +105,7 @@ def claim_row(change: Change) -> tuple[Any, ...]:
 
 
 def _spelled(constants: Mapping[str, Any]) -> dict[str, ColumnElement[Any]]:
-    def spell(value: Any) -> ColumnElement[Any]:
-        if value is None:
-            return null()
-        return literal_column(f"'{value}'" if isinstance(value, str) else str(value))
-
-    return {name: spell(value) for name, value in constants.items()}
+    return {name: spelled(value) for name, value in constants.items()}
 
 
 def claim_values(new: Mapping[str, Any], now: ColumnElement[float]) -> dict[str, Any]:
