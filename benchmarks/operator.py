@@ -20,13 +20,13 @@ from sqlalchemy import Engine, text
 from temporalio.api.common.v1 import Payloads
 from temporalio.converter import DataConverter
 
+from temporal_once._rules.record import Definition, Policy
+from temporal_once._store import engines, tables
+from temporal_once._store.store import SqlStore
+from temporal_once._store.terms import insert_terms
 from temporal_once.console import Console
 from temporal_once.inbox import Inbox
 from temporal_once.operator import Filter, Operator
-from temporal_once.rules.record import Definition, Policy
-from temporal_once.store import engines, tables
-from temporal_once.store.sql import SqlStore
-from temporal_once.store.terms import insert_terms
 from tests.support.postgres import Cluster
 
 TARGET_MS = 200

@@ -12,11 +12,11 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 
 from benchmarks.workload import Charge, Receipt, in_tasks, receipt_for
 from temporal_once import guarded
-from temporal_once.guard.call import Call
-from temporal_once.guard.guard import DEFAULT_LEASE, Guard
-from temporal_once.guard.operation import Operation, operations_of
-from temporal_once.store.sealing import Origin
-from temporal_once.store.sql import SqlStore
+from temporal_once._guard.activity import GuardedActivity, guarded_among
+from temporal_once._guard.call import Call
+from temporal_once._guard.guard import DEFAULT_LEASE, Guard
+from temporal_once._store.serialization import Origin
+from temporal_once._store.store import SqlStore
 
 KEY = ("tenant", "order_id")
 
@@ -31,14 +31,14 @@ async def charge(request: Charge) -> Receipt:
 class Ours:
     store: SqlStore
     guard: Guard
-    operation: Operation
+    operation: GuardedActivity
 
     def call(self, request: Charge) -> Awaitable[Any]:
         operation, workflow = self.operation, f"fulfil-{request.order_id}"
         origin = Origin("default", "1", operation.activity_name, "orders", workflow, "Order")
         deadline = asyncio.get_running_loop().time() + 600
         run_id = "019b7c1e-5d52-7c3a-9f10-6a2f0c8e4b77"
-        call = Call(origin, (request,), lambda args: operation.activity(*args), deadline, 1, run_id)
+        call = Call(origin, (request,), lambda args: operation.function(*args), deadline, 1, run_id)
         return self.guard.run(operation, call)
 
     async def contend(self, requests: Sequence[Charge], callers: int) -> None:
@@ -54,7 +54,7 @@ async def ours(
     store = SqlStore(url)
     await store.open()
     guard = Guard(store, pydantic_data_converter, lease=lease)
-    [operation] = operations_of([function], lease)
+    [operation] = guarded_among([function], lease)
     await guard.declare([operation])
     try:
         yield Ours(store, guard, operation)

@@ -20,10 +20,10 @@ from exactly_once import Store, once
 from benchmarks.ours import ours
 from benchmarks.workload import Charge, Contender, in_tasks, in_threads, receipt_for
 from storefront.stack import free_port
-from temporal_once.rules.record import Change
-from temporal_once.store import usual_postgres
-from temporal_once.store.line import Line
-from temporal_once.store.statements import Run
+from temporal_once._rules.record import Change
+from temporal_once._store import usual_postgres
+from temporal_once._store.line import Line
+from temporal_once._store.statements import Run
 
 
 def key(request: Charge) -> str:

@@ -20,8 +20,8 @@ from benchmarks.ours import KEY, ours
 from benchmarks.store import OURS, report
 from benchmarks.workload import Charge, Receipt, alternate, charges, in_tasks, rate, receipt_for
 from temporal_once import Applied, OutcomeUnknown, current_operation, guarded, status_query
-from temporal_once.store.tables import operations
-from temporal_once.temporal.sweeper import Sweeper
+from temporal_once._store.tables import operations
+from temporal_once._worker.sweeper import Sweeper
 
 
 @guarded(key=KEY, transactional=True)

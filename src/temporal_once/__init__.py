@@ -3,6 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from temporal_once._guard.current import CurrentOperation, current_operation
+    from temporal_once._guard.declaration import guarded, status_query
+    from temporal_once._rules.answers import Applied, NeedsReview, NotFound, Pending
+    from temporal_once._worker.plugin import OncePlugin
     from temporal_once.errors import (
         ConfigurationError,
         Declined,
@@ -18,10 +22,6 @@ if TYPE_CHECKING:
         Undone,
         Voided,
     )
-    from temporal_once.guard.current import CurrentOperation, current_operation
-    from temporal_once.guard.declaration import guarded, status_query
-    from temporal_once.rules.answers import Applied, NeedsReview, NotFound, Pending
-    from temporal_once.temporal.plugin import OncePlugin
 
 __all__ = [
     "Applied",
@@ -49,7 +49,7 @@ __all__ = [
 ]
 
 # Lightest first. Workflows and `--help` import this package, and must not pay for SQLAlchemy.
-_HOMES = ("errors", "rules.answers", "guard.current", "guard.declaration", "temporal.plugin")
+_HOMES = ("errors", "_rules.answers", "_guard.current", "_guard.declaration", "_worker.plugin")
 
 if not TYPE_CHECKING:
 

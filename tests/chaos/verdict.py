@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from sqlalchemy import exists, or_, select
 
 from storefront.audit import Account, Finding, audit
+from temporal_once._store.tables import journal, operations
 from temporal_once.operator import Operator
-from temporal_once.store.tables import journal, operations
 from workflows.state import OrderStatus
 
 MAIL = "send_confirmation"  # the one operation with no status query

@@ -16,12 +16,12 @@ from temporal_once import (
     guarded,
     status_query,
 )
-from temporal_once.guard.call import Call, Replay
-from temporal_once.guard.guard import Guard
-from temporal_once.guard.operation import operations_of
+from temporal_once._guard.activity import guarded_among
+from temporal_once._guard.call import Call, Replay
+from temporal_once._guard.guard import Guard
+from temporal_once._store.serialization import Origin
+from temporal_once._store.store import SqlStore
 from temporal_once.operator import Operator
-from temporal_once.store.sealing import Origin
-from temporal_once.store.sql import SqlStore
 
 NO_QUERY = object()
 
@@ -137,7 +137,7 @@ class Node:
 
     def __init__(self, store, guard, operations):
         self.store, self.guard = store, guard
-        self.operations = {operation.activity: operation for operation in operations}
+        self.operations = {operation.function: operation for operation in operations}
 
     async def call(self, function, *args, timeout=30, namespace="default", workflow="w", **more):
         operation = self.operations[function]
@@ -173,7 +173,7 @@ class Rig:
         await store.open()
         guard = Guard(store, converter, lease=seconds(lease), **options)
         self._stack.push_async_callback(guard.close)
-        operations = operations_of(activities, seconds(lease))
+        operations = guarded_among(activities, seconds(lease))
         await guard.declare(operations)
         if self.operator is None:
             operator = Operator(self.url, data_converter=converter)

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from temporal_once import Declined, NeedsReview, NotFound, NotSent, OutcomeUnknown, Pending, Voided
-from temporal_once.store.sealing import Origin
+from temporal_once._store.serialization import Origin
 from tests.guard.rig import (
     NO_QUERY,
     Charge,

@@ -15,8 +15,8 @@ from temporal_once import (
     current_operation,
     guarded,
 )
-from temporal_once.guard.guard import REPEATS_TO_READ_FIRST
-from temporal_once.store.sealing import Origin
+from temporal_once._guard.guard import REPEATS_TO_READ_FIRST
+from temporal_once._store.serialization import Origin
 from tests.guard.rig import (
     NO_QUERY,
     Charge,

@@ -7,9 +7,9 @@ from itertools import count
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from temporal_once._rules.notifications import Notification, receive
+from temporal_once._rules.subjects import SourceRules, SubjectRecord
 from temporal_once.inbox import Inbox, Source
-from temporal_once.rules.notifications import Notification, receive
-from temporal_once.rules.subjects import Head, SourceRules
 from tests.inbox.support import event
 
 SUBJECTS = "abc"
@@ -57,7 +57,7 @@ def expected(sent):
 def test_the_rules_give_one_outcome(orders):
     rules = SourceRules(reversals=(REVERSAL,))
     for sent in orders:
-        heads, marks = {subject: Head(subject) for _, subject, *_ in sent}, {}
+        heads, marks = {subject: SubjectRecord(subject) for _, subject, *_ in sent}, {}
         for number, (id, *content) in enumerate(sent):
             receive(rules, heads, marks, Notification(id, *content, repr(content)), number, 0.0)
 

@@ -231,7 +231,7 @@ async def test_with_a_codec_the_database_holds_no_data(open_inbox, database_url)
 
     stored = await everything_in(database_url)
     assert b"IBAN" not in stored
-    assert b"json/plain" not in stored, "the key of the digests is sealed too"
+    assert b"json/plain" not in stored, "the key of the digests is serialized too"
     reader = await open_inbox(data_converter=encrypting)
     assert [await reader.data(entry) for entry in await reader.log()] == [
         None,

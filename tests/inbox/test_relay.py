@@ -8,9 +8,9 @@ from temporalio.client import Client
 from temporalio.testing import WorkflowEnvironment
 
 from storefront.stack import free_port
+from temporal_once._store.database import Database
+from temporal_once._worker.background import relay
 from temporal_once.inbox import Inbox, Source
-from temporal_once.store.database import Database
-from temporal_once.temporal.relay import relay
 from tests.inbox.support import event
 from tests.support.postgres import Cluster, find_binaries
 from tests.support.waiting import eventually

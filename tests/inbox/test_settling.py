@@ -6,19 +6,19 @@ from datetime import timedelta
 import pytest
 from temporalio.converter import DataConverter
 
-from temporal_once.errors import DecisionRefused
-from temporal_once.inbox import Snapshot, Source
-from temporal_once.inbox.settling import Settler
-from temporal_once.inbox.vault import Vault
-from temporal_once.rules.subjects import (
+from temporal_once._rules.subjects import (
     TRIES_BEFORE_REVIEW,
-    Head,
     Report,
     SourceRules,
+    SubjectRecord,
     answer,
     schedule_query,
 )
-from temporal_once.store.database import Database
+from temporal_once._store.database import Database
+from temporal_once.errors import DecisionRefused
+from temporal_once.inbox import Snapshot, Source
+from temporal_once.inbox.serialization import DataSerializer
+from temporal_once.inbox.verification import SubjectVerifier
 from tests.inbox.support import LATE, decisions, event, standing
 
 CONFLICT = [event("a", 4, "paid", data=1), event("b", 4, "failed")]
@@ -29,12 +29,12 @@ def ask(stack, database_url):
     """Runs one status query, as a worker's activity does."""
     database = Database(database_url)
     stack.push_async_callback(database.close)
-    settler = Settler(database, Vault(DataConverter.default, "default"))
+    verifier = SubjectVerifier(database, DataSerializer(DataConverter.default, "default"))
 
     async def ask(query, **options):
         await asyncio.sleep(0.002)  # SQLite's clock counts milliseconds, and a tie proves nothing
         source = Source("tool", query=query if callable(query) else lambda _: query, **options)
-        await settler.query(source, "s")
+        await verifier.query(source, "s")
 
     return ask
 
@@ -145,7 +145,7 @@ async def test_a_first_state_can_count_as_a_reversal(inbox, ask):
 
 
 def test_a_hint_stands_until_a_query_begins_after_it_and_the_lag():
-    rules, head = SourceRules(versioned=False, lag=10), Head("s")
+    rules, head = SourceRules(versioned=False, lag=10), SubjectRecord("s")
     head.hint(100 + rules.lag)
     head.hint(105 + rules.lag)
     assert head.ask_at == 110
@@ -157,11 +157,11 @@ def test_a_hint_stands_until_a_query_begins_after_it_and_the_lag():
 
 
 def test_a_hint_that_no_query_answers_opens_a_review():
-    head = Head("s")
+    head = SubjectRecord("s")
     head.hint(1)
-    concerns = [schedule_query(head, head.ask_at) for _ in range(TRIES_BEFORE_REVIEW + 2)]
+    reviews = [schedule_query(head, head.ask_at) for _ in range(TRIES_BEFORE_REVIEW + 2)]
 
-    assert [concern.kind for concern in concerns if concern] == ["unanswered"]
+    assert [review.kind for review in reviews if review] == ["unanswered"]
     settled = answer(SourceRules(versioned=False), head, Report(None, "paid", "", False), 9e3, 9e3)
     assert (settled.closes, head.awaiting_verification) == (["unanswered"], False)
 

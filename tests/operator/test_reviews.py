@@ -1,9 +1,8 @@
 import pytest
 
+from temporal_once._rules.notifications import Reason
 from temporal_once.inbox import Inbox, Snapshot, Source
 from temporal_once.operator import DecisionRefused, Operator, ReviewKind, State, subjects, wording
-from temporal_once.rules.notifications import Reason
-from temporal_once.rules.subjects import ConcernKind
 from tests.operator.scene import CARD, SIGNED, Scene
 from tests.support.codec import encrypting, everything_in
 
@@ -127,6 +126,6 @@ async def test_a_long_log_comes_in_pages_that_miss_nothing(scene, monkeypatch):
 
 
 def test_every_kind_of_review_has_advice_and_every_reason_a_sentence():
-    assert set(wording.ADVICE) == {*ReviewKind, *ConcernKind}
+    assert all(kind.handling.advice for kind in ReviewKind)
     assert set(wording.REASONS) == set(Reason)
     assert set(wording.STATES) == set(State)

@@ -4,9 +4,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from benchmarks.operator import NAMES, seed
+from temporal_once._store import tables, terms
+from temporal_once._store.database import Database
 from temporal_once.operator import Filter, NoSuchItem, Operator, State, search, statistics
-from temporal_once.store import tables, terms
-from temporal_once.store.database import Database
 from tests.operator.scene import SIGNED
 from tests.support.codec import everything_in
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from temporal_once import InvalidRequest
-from temporal_once.rules.keys import generation_id, operation_id
+from temporal_once._rules.keys import generation_id, operation_id
 
 
 def id_of(*values, name="charge"):

@@ -19,7 +19,7 @@ from temporal_once import (
     guarded,
     status_query,
 )
-from temporal_once.guard.operation import operations_of
+from temporal_once._guard.activity import guarded_among
 from tests.simulator.history import CHARGE, REFUND
 from tests.simulator.plan import LEASE
 
@@ -31,7 +31,7 @@ current_attempt = ContextVar("current_attempt")
 def operations_for(provider, threads, review_after):
     charge = _declare(CHARGE, provider, threads, review_after, undoes=None)
     refund = _declare(REFUND, provider, threads, review_after, undoes=charge)
-    return {o.name: o for o in operations_of([charge, refund], timedelta(seconds=LEASE))}
+    return {o.name: o for o in guarded_among([charge, refund], timedelta(seconds=LEASE))}
 
 
 def _declare(name, provider, threads, review_after, undoes):

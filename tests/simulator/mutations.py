@@ -8,14 +8,14 @@ from unittest import mock
 from msgspec.structs import replace
 
 from temporal_once import NothingToUndo, StoreUnavailable
-from temporal_once.guard.body import Body
-from temporal_once.guard.current import NO_CHECKPOINTS
-from temporal_once.guard.guard import Guard
-from temporal_once.guard.sender import Sender
-from temporal_once.rules import closing, decisions, proof, sending
-from temporal_once.rules.proof import Answer, Said
-from temporal_once.rules.record import APPLIED, State
-from temporal_once.rules.sending import Ended
+from temporal_once._guard.body import Body
+from temporal_once._guard.current import NO_CHECKPOINTS
+from temporal_once._guard.guard import Guard
+from temporal_once._guard.sender import Sender
+from temporal_once._rules import closing, decisions, proof, sending
+from temporal_once._rules.proof import Answer, AnswerKind
+from temporal_once._rules.sending import OutcomeKind
+from temporal_once._rules.states import APPLIED, State
 from tests.simulator.checks import Broken
 
 HARM = (Broken.DOUBLED, Broken.DENIED, Broken.CLEARED)
@@ -71,9 +71,9 @@ def checkpoint_is_overwritten(real, record, *rest):
 
 
 @breaks(sending, "finish")
-def error_counts_as_not_sent(real, record, policy, claimed, ending):
-    how = Ended.NOT_SENT if ending.how is Ended.UNKNOWN else ending.how
-    return real(record, policy, claimed, replace(ending, how=how))
+def error_counts_as_not_sent(real, record, policy, claimed, outcome):
+    kind = OutcomeKind.NOT_SENT if outcome.kind is OutcomeKind.UNKNOWN else outcome.kind
+    return real(record, policy, claimed, replace(outcome, kind=kind))
 
 
 @breaks(sending, "finish")
@@ -102,7 +102,7 @@ def body_runs_on_without_a_lease(real, sender):
 
 @breaks(Sender, "_run", caught_as=(Broken.UNLEASED,))
 def lease_is_timed_from_the_acknowledgement(real, sender, *rest):
-    sender._extend(sender.loop.time())
+    sender._extend(sender._loop.time())
     return real(sender, *rest)
 
 
@@ -120,18 +120,18 @@ def retry_sends_whatever_the_answer(real, record, policy, answer):
     return math.inf if record.state is State.IN_DOUBT and not record.undo else 0
 
 
-@breaks(proof, "weigh")
+@breaks(proof, "apply_answer")
 def failed_query_counts_as_not_found(real, record, policy, asked, answer):
-    return real(record, policy, asked, _not_found_for(Said.ERROR, answer))
+    return real(record, policy, asked, _not_found_for(AnswerKind.ERROR, answer))
 
 
-@breaks(proof, "weigh")
+@breaks(proof, "apply_answer")
 def pending_counts_as_not_found(real, record, policy, asked, answer):
-    return real(record, policy, asked, _not_found_for(Said.PENDING, answer))
+    return real(record, policy, asked, _not_found_for(AnswerKind.PENDING, answer))
 
 
 def _not_found_for(said, answer):
-    return Answer(Said.NOT_FOUND) if answer.said is said else answer
+    return Answer(AnswerKind.NOT_FOUND) if answer.kind is said else answer
 
 
 # Proof.
@@ -142,7 +142,7 @@ def early_not_found_is_believed(real, record, policy):
     return real(record, policy) - (policy.absent_after or 0) / 2
 
 
-@breaks(proof, "weigh")
+@breaks(proof, "apply_answer")
 def answer_outlives_a_change_of_the_record(real, record, policy, asked, answer):
     return real(record, policy, replace(asked, revision=record.revision), answer)
 
@@ -155,7 +155,7 @@ def resend_ignores_the_dedupe_window(real, record, policy, answer):
 # Nothing waits unseen.
 
 
-@breaks(proof, "ask_a_person", caught_as=(Broken.UNSETTLED,))
+@breaks(proof, "request_review", caught_as=(Broken.UNSETTLED,))
 def no_review_opens(real, *args):
     return None
 
@@ -174,8 +174,8 @@ def decision_wakes_no_workflow(real, change, signature):
 
 
 @breaks(sending, "finish", caught_as=(Broken.UNREPORTED,), past_limit=True)
-def late_report_is_dropped(real, record, policy, claimed, ending):
-    return real(record, policy, claimed, ending) if record.owner == claimed.owner else None
+def late_report_is_dropped(real, record, policy, claimed, outcome):
+    return real(record, policy, claimed, outcome) if record.owner == claimed.owner else None
 
 
 @breaks(sending, "finish", caught_as=(Broken.UNREPORTED,), past_limit=True)

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from temporalio.converter import DataConverter
 
+from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
+from temporal_once._rules import decisions
+from temporal_once._rules.keys import generation_id
+from temporal_once._rules.states import REFUSED, UNANSWERED, State
 from temporal_once.errors import DecisionRefused
-from temporal_once.guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
-from temporal_once.rules import decisions
-from temporal_once.rules.keys import generation_id
-from temporal_once.rules.record import REFUSED, UNANSWERED, State
 from tests.simulator.plan import ABSENT_AFTER
 
 _SIGNATURE = decisions.sign("operator", "looked at the provider's dashboard")

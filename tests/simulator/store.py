@@ -1,7 +1,7 @@
 """A worker's connection to the one `MemoryStore`: slow, cut off, or losing acknowledgements."""
 
 from temporal_once import StoreUnavailable
-from temporal_once.store.memory import MemoryStore
+from temporal_once._store.memory import MemoryStore
 from tests.simulator.history import Commit
 from tests.simulator.loop import answer, at_once
 from tests.simulator.plan import LEASE
@@ -18,7 +18,7 @@ class Database(MemoryStore):
         if not await super().write(change):
             return False
         world, record = self._world, change.record
-        reviews = tuple(concern.kind.value for concern in change.opens)
+        reviews = tuple(review.kind.value for review in change.opens)
         world.history.commits.append(
             Commit(
                 world.now, record.name, change.event, record.state.value, reviews, change.stops_in

@@ -10,7 +10,7 @@ from temporalio import exceptions
 from temporalio.common import RetryPolicy
 from temporalio.converter import DataConverter
 
-from temporal_once.rules.messages import WAKE_SIGNAL
+from temporal_once._rules.messages import WAKE_SIGNAL
 from temporal_once.workflow import execute
 from temporal_once.workflow.protocol import status_activity
 from tests.simulator.activities import ORDER

@@ -3,8 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from temporal_once.rules.record import Policy, Record, ReviewKind, State
-from temporal_once.rules.sending import Ended, Ending, finish
+from temporal_once._rules.record import Policy, Record
+from temporal_once._rules.reviews import ReviewKind
+from temporal_once._rules.sending import Outcome, OutcomeKind, finish
+from temporal_once._rules.states import State
 
 DEDUPES = Policy(lease=3, review_after=40, dedupes_for=100)
 LOOKS_UP = Policy(lease=3, review_after=40, has_query=True, absent_after=5)
@@ -12,12 +14,12 @@ FIRST = Record("id", "charge", "{}", "default", "orders", None, "[]")
 FIRST = replace(FIRST, state=State.RUNNING, revision=1, owner=1, sends=1, claimed_at=0.0)
 SECOND = replace(FIRST, revision=3, owner=2, sends=2, updated_at=5.0)
 SETTLED = replace(SECOND, revision=4, state=State.SUCCEEDED)
-OVERRAN = Ending(Ended.UNKNOWN, overran=True)
+OVERRAN = Outcome(OutcomeKind.UNKNOWN, overran=True)
 
 
-def reviews(record, policy, claimed, ending, now):
-    change = finish(replace(record, read_at=now), policy, claimed, ending)
-    return [concern.kind for concern in change.opens]
+def reviews(record, policy, claimed, outcome, now):
+    change = finish(replace(record, read_at=now), policy, claimed, outcome)
+    return [review.kind for review in change.opens]
 
 
 def test_the_dedupe_window_excuses_a_late_sender_only_while_it_lasts():
@@ -33,13 +35,13 @@ def test_the_last_sender_can_be_the_late_one():
     ]
 
 
-@pytest.mark.parametrize("how", [Ended.SUCCEEDED, Ended.UNKNOWN])
-def test_a_resend_that_outlives_the_window_is_reviewed_though_nobody_took_its_lease(how):
-    resend, ending = replace(SECOND, doubt=True), replace(OVERRAN, how=how)
+@pytest.mark.parametrize("kind", [OutcomeKind.SUCCEEDED, OutcomeKind.UNKNOWN])
+def test_a_resend_that_outlives_the_window_is_reviewed_though_nobody_took_its_lease(kind):
+    resend, outcome = replace(SECOND, doubt=True), replace(OVERRAN, kind=kind)
 
-    assert reviews(resend, DEDUPES, resend, ending, now=50) == []
-    assert reviews(resend, DEDUPES, resend, ending, now=95) == [ReviewKind.SECOND_EFFECT]
+    assert reviews(resend, DEDUPES, resend, outcome, now=50) == []
+    assert reviews(resend, DEDUPES, resend, outcome, now=95) == [ReviewKind.SECOND_EFFECT]
 
 
 def test_a_late_report_from_a_body_that_stopped_in_time_calls_nobody():
-    assert reviews(SETTLED, LOOKS_UP, FIRST, Ending(Ended.UNKNOWN), now=50) == []
+    assert reviews(SETTLED, LOOKS_UP, FIRST, Outcome(OutcomeKind.UNKNOWN), now=50) == []

@@ -10,11 +10,11 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.testing import ActivityEnvironment
 
-from temporal_once.guard.call import Call, Replay
-from temporal_once.guard.guard import Guard
-from temporal_once.guard.metrics import Metrics
-from temporal_once.store.sealing import Origin
-from temporal_once.temporal.status import status_activity_for
+from temporal_once._guard.call import Call, Replay
+from temporal_once._guard.guard import Guard
+from temporal_once._guard.metrics import Metrics
+from temporal_once._store.serialization import Origin
+from temporal_once._worker.status import status_activity_for
 from temporal_once.workflow.protocol import Verdict
 from tests.simulator.activities import ORDER, current_attempt
 from tests.simulator.history import Report
@@ -130,7 +130,7 @@ class Attempt:
 
     async def _invoke(self, args):
         if not self._operation.in_thread:
-            return await self._operation.activity(*args)
+            return await self._operation.function(*args)
         result, error = await asyncio.shield(self.worker.create_task(self._thread(args)))
         if error:
             raise error
@@ -140,7 +140,7 @@ class Attempt:
         if self._world.strikes("thread queued"):
             await asyncio.sleep(self._world.up_to(4 * LEASE))
         try:
-            return await greenlet_spawn(self._operation.activity, *args), None
+            return await greenlet_spawn(self._operation.function, *args), None
         except Exception as error:
             return None, error
 

@@ -10,9 +10,9 @@ from itertools import count
 from unittest import mock
 
 from temporal_once import StoreUnavailable
-from temporal_once.guard import sweeping
-from temporal_once.rules.record import SETTLED
-from temporal_once.temporal import status
+from temporal_once._guard import sweep
+from temporal_once._rules.states import SETTLED
+from temporal_once._worker import status
 from temporal_once.workflow import executing
 from tests.simulator import checks
 from tests.simulator.activities import operations_for
@@ -153,4 +153,4 @@ class World:
         runtime, operation = worker.guard.runtime, self.operations[due.name]
         with suppress(StoreUnavailable):
             record = await runtime.store.read(due.id)
-            await sweeping.sweep(runtime, operation, record, self.temporal.is_gone)
+            await sweep.sweep(runtime, operation, record, self.temporal.is_gone)

@@ -11,12 +11,13 @@ from sqlalchemy import create_engine, select
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from temporal_once import StoreUnavailable
+from temporal_once._rules import sending
+from temporal_once._rules.record import Change, Definition, Policy, Record, Serialized
+from temporal_once._rules.states import State
+from temporal_once._store import tables, usual
+from temporal_once._store.memory import MemoryStore
+from temporal_once._store.store import SqlStore
 from temporal_once.operator import queries
-from temporal_once.rules import sending
-from temporal_once.rules.record import Change, Definition, Policy, Record, Sealed, State
-from temporal_once.store import tables, usual
-from temporal_once.store.memory import MemoryStore
-from temporal_once.store.sql import SqlStore
 from tests.support.pgbouncer import pgbouncer
 
 SQL = ["sqlite", "postgres", "pgbouncer", "sync engine", "async engine"]
@@ -118,9 +119,9 @@ async def test_the_first_claim_and_the_stop_are_kept_until_changed(store):
 
 
 async def test_a_blob_commits_with_its_change_or_not_at_all(store):
-    record, large = new_record(), Sealed(b"\0ref", 3, b"abc")
+    record, large = new_record(), Serialized(b"\0ref", 3, b"abc")
     assert await store.write(change(record, payloads=(large,)))
-    assert not await store.write(change(record, payloads=(Sealed(b"\0ref", 3, b"xyz"),)))
+    assert not await store.write(change(record, payloads=(Serialized(b"\0ref", 3, b"xyz"),)))
     assert await store.blob(record.id, b"\0ref") == b"abc"
 
 
@@ -146,8 +147,8 @@ def call_without_a_fault(n, size):
         request_size=size,
     )
     claim = sending.claim(blank, policy, 2**63 - 1 - n, blank, {"attempt": n}, ())
-    ending = sending.Ending(sending.Ended.SUCCEEDED, Sealed(b"\0" * n, n))
-    return claim, sending.finish(claim.record, policy, claim.record, ending)
+    outcome = sending.Outcome(sending.OutcomeKind.SUCCEEDED, Serialized(b"\0" * n, n))
+    return claim, sending.finish(claim.record, policy, claim.record, outcome)
 
 
 @on_sql_only

@@ -6,9 +6,10 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import select
 
-from temporal_once.rules.record import Definition, Policy, State
-from temporal_once.store import filing, housekeeping, tables
-from temporal_once.store.sql import SqlStore
+from temporal_once._rules.record import Definition, Policy
+from temporal_once._rules.states import State
+from temporal_once._store import filing, housekeeping, tables
+from temporal_once._store.store import SqlStore
 from tests.store.test_contract import change, new_record
 from tests.support.waiting import eventually
 

@@ -6,8 +6,8 @@ import psycopg
 import pytest
 
 from temporal_once import StoreUnavailable
-from temporal_once.store.database import Database
-from temporal_once.store.line import Line
+from temporal_once._store.database import Database
+from temporal_once._store.line import Line
 from tests.support.waiting import eventually
 
 ECHO = "SELECT $1::text"

@@ -8,8 +8,8 @@ from alembic.migration import MigrationContext
 from sqlalchemy import make_url, text
 
 from temporal_once import ConfigurationError, StoreUnavailable
-from temporal_once.store import inbox_tables, schema
-from temporal_once.store.sql import SqlStore
+from temporal_once._store import inbox_tables, schema
+from temporal_once._store.store import SqlStore
 from tests.store.test_contract import change, new_record
 from tests.support.postgres import Cluster
 
@@ -34,7 +34,7 @@ async def test_the_migrations_produce_the_declared_schema(store):
 
 async def test_many_processes_start_on_an_empty_database_at_once(database_url):
     program = (
-        "import asyncio, sys, alembic.operations; from temporal_once.store.sql import SqlStore\n"
+        "import asyncio, sys, alembic.operations; from temporal_once._store.store import SqlStore\n"
         "async def main(s): print(flush=True); input(); await s.open(); await s.close()\n"
         "asyncio.run(main(SqlStore(sys.argv[1])))"
     )

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from temporal_once._rules.states import State
 from temporal_once.cli.common import (
     Exit,
     Failure,
@@ -17,7 +18,6 @@ from temporal_once.cli.common import (
     say,
 )
 from temporal_once.cli.options import duration, limit_option, signed
-from temporal_once.rules.record import State
 
 if TYPE_CHECKING:
     from temporalio.converter import DataConverter

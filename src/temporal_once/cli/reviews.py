@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
+from temporal_once._rules.reviews import ReviewKind
 from temporal_once.cli.common import (
     Exit,
     Failure,
@@ -17,7 +18,6 @@ from temporal_once.cli.common import (
     say,
 )
 from temporal_once.cli.options import limit_option, signed
-from temporal_once.rules.record import ReviewKind
 
 if TYPE_CHECKING:
     from temporalio.converter import DataConverter
@@ -55,9 +55,8 @@ async def list_(
 ) -> None:
     """List the open reviews of operations and subjects, oldest first."""
     from temporal_once.operator import Operator, wording
-    from temporal_once.rules.subjects import ConcernKind
 
-    kinds = [*ReviewKind, *ConcernKind]
+    kinds = list(ReviewKind)
     if kind is not None and kind not in kinds:
         raise click.BadParameter(f"Choose from {', '.join(kinds)}.", param_hint="--kind")
     async with Operator(db) as operator:

@@ -47,7 +47,7 @@ def print_review(detail: ReviewDetail) -> None:
         ("resolution", review.resolution),
         ("by", review.closed_by),
         ("reason", review.reason),
-        ("what to do", None if review.closed_at else wording.ADVICE.get(review.kind)),
+        ("what to do", None if review.closed_at else review.kind.handling.advice),
     )
     if detail.operation:
         click.echo()

@@ -29,8 +29,8 @@ _CONNECT_SECONDS = 10
 @run_async
 async def migrate(db: str, as_json: bool) -> None:
     """Create the tables, or bring them up to date."""
-    from temporal_once.store import schema
-    from temporal_once.store.database import Database
+    from temporal_once._store import schema
+    from temporal_once._store.database import Database
 
     database = Database(db)
     try:

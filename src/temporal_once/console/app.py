@@ -18,12 +18,12 @@ from starlette.types import Receive, Scope, Send
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DataConverter
 
+from temporal_once._store.database import DatabaseLike
 from temporal_once.console import access, actions, pages
 from temporal_once.console.pages import View
 from temporal_once.console.rendering import NAME_COOKIE, Renderer
 from temporal_once.errors import ConfigurationError, DecisionRefused, StoreUnavailable
 from temporal_once.operator import NoSuchItem, Operator
-from temporal_once.store.database import DatabaseLike
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "[::1]")
 Page = Callable[[Operator, Request], Awaitable[View]]

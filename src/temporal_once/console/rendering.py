@@ -7,10 +7,10 @@ from urllib.parse import quote, unquote, urlencode
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
+from temporal_once._rules.states import REFUSED, UNANSWERED
 from temporal_once.console.pages import View
 from temporal_once.errors import ConfigurationError
 from temporal_once.operator import wording
-from temporal_once.rules.record import REFUSED, UNANSWERED
 
 NAME_COOKIE = "once_name"
 _NOTICES = {

@@ -13,19 +13,19 @@ from temporalio.common import MetricMeter
 from temporalio.converter import DataConverter
 from temporalio.runtime import Runtime
 
+from temporal_once._rules.decisions import sign
+from temporal_once._rules.notifications import Decision
+from temporal_once._store import inbox_ledger, schema
+from temporal_once._store import inbox_views as views
+from temporal_once._store.database import Database, DatabaseLike
+from temporal_once._store.inbox_views import Finding, LogEntry, Subject, SubjectReview
 from temporal_once.errors import DecisionRefused
-from temporal_once.inbox.delivery import Courier
 from temporal_once.inbox.events import Event, InvalidEvent, Receipt, Snapshot
 from temporal_once.inbox.intake import Intake
-from temporal_once.inbox.settling import Settler
+from temporal_once.inbox.relay import OutboxRelay
+from temporal_once.inbox.serialization import DataSerializer
 from temporal_once.inbox.sources import Source, by_name
-from temporal_once.inbox.vault import Vault
-from temporal_once.rules.decisions import sign
-from temporal_once.rules.notifications import Decision
-from temporal_once.store import inbox_ledger, schema
-from temporal_once.store import inbox_views as views
-from temporal_once.store.database import Database, DatabaseLike
-from temporal_once.store.inbox_views import Finding, LogEntry, Subject, SubjectReview
+from temporal_once.inbox.verification import SubjectVerifier
 
 T = TypeVar("T")
 PAGE = 100
@@ -57,13 +57,13 @@ class Inbox:
         self.sources: Mapping[str, Source] = by_name(sources)
         self._owns_database = not isinstance(database, Database)
         self._database = database if isinstance(database, Database) else Database(database)
-        self._vault = Vault(
+        self._serializer = DataSerializer(
             data_converter or (client.data_converter if client else DataConverter.default),
             namespace or (client.namespace if client else "default"),
         )
-        self._intake = Intake(self._database, self._vault, self.sources)
-        self._settler = Settler(self._database, self._vault)
-        self._courier = Courier(self._database, client) if client else None
+        self._intake = Intake(self._database, self._serializer, self.sources)
+        self._verifier = SubjectVerifier(self._database, self._serializer)
+        self._relay = OutboxRelay(self._database, client) if client else None
         self._counter = _meter(client).create_counter(
             "temporal_once_notifications", "Deliveries, by decision"
         )
@@ -93,15 +93,15 @@ class Inbox:
     async def _open(self) -> None:
         await schema.prepare(self._database, create=self._create)
         if self.sources:
-            await self._vault.digester(self._database)  # a missing codec shows at the start
+            await self._serializer.digester(self._database)  # a missing codec shows at the start
             rules = {name: source.rules for name, source in self.sources.items()}
             await self._database.write(lambda c: inbox_ledger.declare(c, rules))
         self._is_open = True
 
     async def close(self) -> None:
         await self._intake.drain()
-        if self._courier:
-            await self._courier.drain()
+        if self._relay:
+            await self._relay.drain()
         if self._owns_database:
             await self._database.close()
 
@@ -209,12 +209,12 @@ class Inbox:
 
     async def data(self, of: Subject | LogEntry | Finding) -> Any:
         """The item's data, decoded by the codec."""
-        return await self._vault.unseal(of.sealed)
+        return await self._serializer.deserialize(of.serialized)
 
     async def requery(self, source: str, subject: str) -> None:
         """Have a worker run the source's status query again. This does not wait for the answer."""
         await self.open()
-        await self._settler.requery(source, subject)
+        await self._verifier.requery(source, subject)
 
     async def resolve(
         self, review_id: int, *, by: str, reason: str, revision: int, state: Snapshot | None = None
@@ -230,7 +230,7 @@ class Inbox:
         review = await self.review(review_id)
         if review is None:
             raise DecisionRefused(f"No subject has a review {review_id}.")
-        await self._settler.resolve(review, signature, revision, state)
+        await self._verifier.resolve(review, signature, revision, state)
         self._deliver()
 
     async def _read(self, view: Callable[..., T], **options: Any) -> T:
@@ -239,8 +239,8 @@ class Inbox:
         return await self._database.read(work)
 
     def _deliver(self) -> None:
-        if self._courier:
-            self._courier.hurry()
+        if self._relay:
+            self._relay.hurry()
 
 
 def _meter(client: Client | None) -> MetricMeter:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from pydantic_core import to_jsonable_python
 
-from temporal_once.rules.notifications import Decision, Reason
+from temporal_once._rules.notifications import Decision, Reason
 
 # PostgreSQL indexes a subject beside a source, a namespace and a workflow id in about 2,700 bytes.
 MAX_SOURCE_BYTES = 200

@@ -12,12 +12,12 @@ BATCH_CHARACTERS = 4 * MAX_DATA_BYTES
 MAX_LINE_CHARACTERS = 8 * MAX_DATA_BYTES  # escapes can make data six times as long
 
 
-class Line(NamedTuple):
+class LineResult(NamedTuple):
     number: int
     outcome: Receipt | InvalidEvent
 
 
-async def receive_file(inbox: Inbox, file: TextIO) -> AsyncIterator[list[Line]]:
+async def receive_file(inbox: Inbox, file: TextIO) -> AsyncIterator[list[LineResult]]:
     """Each line's outcome, in order and after its commit. Only blank lines have none."""
     batch: dict[int, str] = {}
     size = 0
@@ -52,7 +52,7 @@ def _read(line: str) -> dict[str, Any]:
     return fields
 
 
-async def _receive(inbox: Inbox, batch: dict[int, str]) -> list[Line]:
+async def _receive(inbox: Inbox, batch: dict[int, str]) -> list[LineResult]:
     refused: dict[int, InvalidEvent] = {}
     events = {}
     for number, text in batch.items():
@@ -70,7 +70,7 @@ async def _receive(inbox: Inbox, batch: dict[int, str]) -> list[Line]:
     except InvalidEvent as error:
         # Some events, such as a delta that does not fit, fail only beside what is stored.
         if len(batch) == 1:
-            return [Line(numbers[0], error)]
+            return [LineResult(numbers[0], error)]
         lines, half = list(batch.items()), len(batch) // 2
         return await _receive(inbox, dict(lines[:half])) + await _receive(inbox, dict(lines[half:]))
-    return [Line(number, refused.get(number) or next(receipts)) for number in batch]
+    return [LineResult(number, refused.get(number) or next(receipts)) for number in batch]

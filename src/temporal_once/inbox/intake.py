@@ -10,6 +10,21 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection
 
+from temporal_once._rules.notifications import (
+    Decision,
+    Notification,
+    Reason,
+    mark_names,
+    next_delta,
+    receive,
+)
+from temporal_once._store.batching import Batcher
+from temporal_once._store.database import Database
+from temporal_once._store.inbox_bulk import insert_rows, reserve_numbers
+from temporal_once._store.inbox_ledger import Ledger, version_text
+from temporal_once._store.inbox_operations import as_operation_id, notify
+from temporal_once._store.inbox_tables import deliveries
+from temporal_once._store.inbox_views import find_subject
 from temporal_once.inbox.events import (
     MAX_SOURCE_BYTES,
     Event,
@@ -20,23 +35,8 @@ from temporal_once.inbox.events import (
     checked_text,
     checked_version,
 )
+from temporal_once.inbox.serialization import DataSerializer
 from temporal_once.inbox.sources import Source
-from temporal_once.inbox.vault import Vault
-from temporal_once.rules.notifications import (
-    Decision,
-    Notification,
-    Reason,
-    mark_names,
-    next_delta,
-    receive,
-)
-from temporal_once.store.batching import Batcher
-from temporal_once.store.database import Database
-from temporal_once.store.inbox_bulk import insert_rows, reserve_numbers
-from temporal_once.store.inbox_ledger import Ledger, version_text
-from temporal_once.store.inbox_operations import as_operation_id, notify
-from temporal_once.store.inbox_tables import deliveries
-from temporal_once.store.inbox_views import find_subject
 
 _LOG_COLUMNS = [column.name for column in deliveries.c]
 _CALLS_IN_A_COMMIT = 200
@@ -48,7 +48,7 @@ class Prepared(msgspec.Struct, gc=False):
     source: str
     event: Notification
     data: Any
-    sealed: bytes
+    serialized: bytes
     workflow_id: str | None
     operation: str | None
 
@@ -65,9 +65,11 @@ class _Overtaken(Exception):
 
 
 class Intake:
-    def __init__(self, database: Database, vault: Vault, sources: Mapping[str, Source]) -> None:
+    def __init__(
+        self, database: Database, serializer: DataSerializer, sources: Mapping[str, Source]
+    ) -> None:
         self._database = database
-        self._vault = vault
+        self._serializer = serializer
         self._sources = sources
         self._batcher = Batcher(self._flush, database.is_down, limit=_CALLS_IN_A_COMMIT)
 
@@ -82,12 +84,12 @@ class Intake:
             operation = source.operation and source.call("operation", event)
         else:
             version = None if event.version is None else checked_version(event.version)
-        digest = (await self._vault.digester(self._database))(subject, version, state, data)
+        digest = (await self._serializer.digester(self._database))(subject, version, state, data)
         return Prepared(
             name,
             Notification(id, subject, version, state, digest),
             data,
-            await self._vault.seal(data, workflow_id),
+            await self._serializer.serialize(data, workflow_id),
             workflow_id,
             as_operation_id(operation) if operation else None,
         )
@@ -120,15 +122,15 @@ class Intake:
         folds = {}
         for (key, chain), found in zip(chains.items(), stored, strict=True):
             version = found.version if found else None
-            data = await self._vault.unseal(found.sealed) if found else None
+            data = await self._serializer.deserialize(found.serialized) if found else None
             folds[key] = Folded(found.sequence if found else 0, {})
             for item in chain:
                 # A second delta of one version is never applied, so only the first is folded.
                 if item.event.version == next_delta(version):
                     merged = self._sources[item.source].call("deltas", data, deepcopy(item.data))
                     version, data = item.event.version, checked_data(merged)
-                    sealed = await self._vault.seal(data, item.workflow_id)
-                    folds[key].data[item.event.digest] = sealed
+                    serialized = await self._serializer.serialize(data, item.workflow_id)
+                    folds[key].data[item.event.digest] = serialized
         return folds
 
     def _write(
@@ -143,16 +145,16 @@ class Intake:
         numbers = reserve_numbers(connection, deliveries.c.number, len(batch))
         for number, item in zip(numbers, batch, strict=True):
             ledger, event = ledgers[item.source], item.event
-            decision, reason, concerns = receive(
+            decision, reason, reviews = receive(
                 ledger.rules, ledger.heads, ledger.marks, event, number, ledger.now
             )
-            if concerns:
-                ledger.raise_concerns(concerns)
+            if reviews:
+                ledger.request_reviews(reviews)
             if reason is Reason.NEWER_VERSION:
                 fold = folds.get((item.source, event.subject))
-                ledger.data[event.subject] = fold.data[event.digest] if fold else item.sealed
+                ledger.data[event.subject] = fold.data[event.digest] if fold else item.serialized
             if item.workflow_id:
-                ledger.workflows[event.subject] = self._vault.namespace, item.workflow_id
+                ledger.workflows[event.subject] = self._serializer.namespace, item.workflow_id
             if item.operation and decision is not Decision.DUPLICATE:
                 about = {"source": item.source, "subject": event.subject, "id": event.id}
                 named[item.operation].append({**about, "state": event.state, "delivery": number})
@@ -166,7 +168,7 @@ class Intake:
                     *content,
                     decision.value,
                     reason.value,
-                    item.sealed,
+                    item.serialized,
                 )
             )
         insert_rows(connection, deliveries, _LOG_COLUMNS, log)

@@ -8,6 +8,8 @@ from typing import Any
 
 from temporalio.client import WorkflowExecutionDescription
 
+from temporal_once._rules.messages import SubjectState
+from temporal_once._rules.subjects import SourceRules
 from temporal_once.errors import ConfigurationError
 from temporal_once.inbox.events import (
     MAX_SOURCE_BYTES,
@@ -18,8 +20,6 @@ from temporal_once.inbox.events import (
     checked_text,
     checked_version,
 )
-from temporal_once.rules.messages import SubjectState
-from temporal_once.rules.subjects import SourceRules
 
 Headers = Mapping[str, str]
 

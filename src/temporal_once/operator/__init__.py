@@ -1,5 +1,7 @@
 """What people on call can see and decide. The command line and the console stand on it."""
 
+from temporal_once._rules.reviews import ReviewKind
+from temporal_once._rules.states import State
 from temporal_once.errors import DecisionRefused
 from temporal_once.operator.api import Operator
 from temporal_once.operator.search import Filter
@@ -20,7 +22,6 @@ from temporal_once.operator.views import (
     SubjectDetail,
     SubjectView,
 )
-from temporal_once.rules.record import ReviewKind, State
 
 __all__ = [
     "Check",

@@ -7,19 +7,21 @@ from typing import Any, Literal, get_args
 from sqlalchemy import update
 from temporalio.client import Client
 
+from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT
+from temporal_once._rules import decisions
+from temporal_once._rules.record import Change, Policy, Record
+from temporal_once._rules.reviews import ReviewKind, Signature
+from temporal_once._rules.sending import Outcome, OutcomeKind
+from temporal_once._rules.states import State
+from temporal_once._store import housekeeping, tables
+from temporal_once._store.clock import Now
 from temporal_once.errors import ConfigurationError, DecisionRefused
-from temporal_once.guard.payloads import TEMPORAL_PAYLOAD_LIMIT
 from temporal_once.inbox import Inbox, Snapshot
 from temporal_once.operator import doctor, queries
 from temporal_once.operator.contents import require_like, shape
 from temporal_once.operator.reading import Reader
 from temporal_once.operator.search import Filter
 from temporal_once.operator.views import Check, OperationView, Review, ReviewDetail
-from temporal_once.rules import decisions
-from temporal_once.rules.record import Change, Policy, Record, ReviewKind, Signature, State
-from temporal_once.rules.sending import Ended, Ending
-from temporal_once.store import housekeeping, tables
-from temporal_once.store.clock import Now
 
 Resolution = Literal["applied", "not_applied", "acknowledged"]
 NO_RESULT: Any = object()
@@ -97,8 +99,8 @@ class Operator(Reader):
                 raise DecisionRefused("Give the result that the activity would have returned.")
             if not any_shape:
                 require_like(result, await self._recent_results(record.name))
-            ending = await self._payloads.success(record, result)
-            change = await self._decide(record, found, resolution, ending)
+            outcome = await self._payloads.success(record, result)
+            change = await self._decide(record, found, resolution, outcome)
         elif result is not NO_RESULT and resolution != "applied":
             raise DecisionRefused(f"Only 'applied' takes a result, and this is {resolution!r}.")
         return await self._commit(change, signature)
@@ -129,7 +131,7 @@ class Operator(Reader):
             if state:
                 raise DecisionRefused("Give a claim or a state, not both.")
             state = await self._subjects.claimed(subject, await self.review_history(review), claim)
-        # The decision is sealed in the context of the subject's own namespace.
+        # The decision is serialized in the context of the subject's own namespace.
         inbox = Inbox(
             self._database,
             data_converter=self._data_converter,
@@ -186,13 +188,15 @@ class Operator(Reader):
         return await doctor.diagnose(self._database, client, max_result_bytes)
 
     async def _decide(
-        self, record: Record, review: Review, resolution: str, ending: Ending | None = None
+        self, record: Record, review: Review, resolution: str, outcome: Outcome | None = None
     ) -> Change:
         policy, kind = await self._policy(record), ReviewKind(review.kind)
         match resolution:
             case "applied":
-                change = decisions.applied(record, policy, kind, ending or Ending(Ended.SUCCEEDED))
-                if ending is None and record.state is not State.UNDOING:
+                change = decisions.applied(
+                    record, policy, kind, outcome or Outcome(OutcomeKind.SUCCEEDED)
+                )
+                if outcome is None and record.state is not State.UNDOING:
                     await self._require_codec(record)
                 return change
             case "not_applied":

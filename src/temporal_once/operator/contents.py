@@ -7,44 +7,45 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from pydantic_core import from_json, to_jsonable_python
 
+from temporal_once._rules import sending
+from temporal_once._rules.record import Record
+from temporal_once._rules.states import State
+from temporal_once._store.protocol import Store
+from temporal_once._store.serialization import Serializers
 from temporal_once.errors import DecisionRefused, StoreUnavailable
 from temporal_once.operator.views import Content
-from temporal_once.rules import sending
-from temporal_once.rules.record import Record, State
-from temporal_once.store.protocol import Store
-from temporal_once.store.sealing import Sealers
 
 
 class Contents:
-    def __init__(self, store: Store, sealers: Sealers) -> None:
+    def __init__(self, store: Store, serializers: Serializers) -> None:
         self._store = store
-        self._sealers = sealers
+        self._serializers = serializers
 
-    async def read(self, record: Record, sealed: bytes) -> Content:
+    async def read(self, record: Record, serialized: bytes) -> Content:
         """One payload is shown as itself, and several as a list."""
-        sealer = self._sealers.of(record)
+        serializer = self._serializers.of(record)
         try:
-            payloads = await sealer.load(self._store, record, sealed)
-            values = [_plain(sealer.decode(payload)) for payload in payloads]
+            payloads = await serializer.load(self._store, record, serialized)
+            values = [_plain(serializer.decode(payload)) for payload in payloads]
         except StoreUnavailable:
             raise
         except Exception as error:
             # Not the error's message, which may quote the payload.
             return Content(
                 unreadable=f"This codec fails on it ({type(error).__name__}). Use the workers'."
-                if sealer.codec
+                if serializer.codec
                 else "It is encoded. Give the workers' codec (--codec, or data_converter=)."
             )
         return Content(value=values[0] if len(values) == 1 else values)
 
     async def of(self, record: Record) -> dict[str, Content]:
         outcome = "refusal" if record.state is State.DECLINED else "result"
-        sealed = {
+        serialized = {
             "request": record.request,
             **{f"checkpoint {name}": value for name, value in sending.checkpoints(record).items()},
             outcome: record.result,
         }
-        return {name: await self.read(record, value) for name, value in sealed.items() if value}
+        return {name: await self.read(record, value) for name, value in serialized.items() if value}
 
     async def require_codec(self, record: Record) -> None:
         """Whoever cannot read the stored request would not seal a result as the workers do."""

@@ -8,12 +8,12 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
+from temporal_once._store import housekeeping, schema
+from temporal_once._store.database import Database
+from temporal_once._worker.sweeper import schedule_id, sweeper_queue
 from temporal_once.operator import statistics
 from temporal_once.operator.views import Check
 from temporal_once.operator.wording import count, duration
-from temporal_once.store import housekeeping, schema
-from temporal_once.store.database import Database
-from temporal_once.temporal.sweeper import schedule_id, sweeper_queue
 
 _OLD_DOUBT_SECONDS = 3600
 _LATE_OUTBOX_SECONDS = 60

@@ -12,10 +12,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from temporal_once.guard.declaration import activity_name, declaration_of
-from temporal_once.guard.guard import DEFAULT_LEASE
-from temporal_once.guard.operation import Operation
-from temporal_once.guard.parameters import fields_of
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.declaration import declaration_of
+from temporal_once._guard.guard import DEFAULT_LEASE
+from temporal_once._guard.parameters import fields_of
+from temporal_once._sdk import activity_name
 from temporal_once.operator.views import Declared, KeyField
 
 _TIME_NAME = re.compile(r"(^|_)(at|time|timestamp|ts|now|date|datetime|epoch)$")
@@ -27,7 +28,7 @@ _GENERATED_NAME = re.compile(
 def describe(modules: Iterable[ModuleType]) -> list[Declared]:
     """The guarded functions, classes and methods that these modules define or import."""
     found = {
-        declaration: Operation(declaration, activity, DEFAULT_LEASE)
+        declaration: GuardedActivity(declaration, activity, DEFAULT_LEASE)
         for module in modules
         for activity in _candidates(module)
         if (declaration := declaration_of(activity))
@@ -48,16 +49,16 @@ def _candidates(module: ModuleType) -> Iterator[Any]:
                 yield from filter(inspect.isfunction, methods)
 
 
-def _describe(operation: Operation) -> Declared:
-    declaration, policy = operation.declaration, operation.policy
+def _describe(guarded: GuardedActivity) -> Declared:
+    declaration, policy = guarded.declaration, guarded.policy
     undone = declaration.undoes
     if callable(declaration.key):
         function = _name_of(declaration.key)
         key = [KeyField(name=f"{function}()", description=inspect.getdoc(declaration.key))]
     else:
-        key = [_key_field(operation, dotted) for dotted in operation.key_fields]
+        key = [_key_field(guarded, dotted) for dotted in guarded.key_fields]
     return Declared(
-        name=operation.name,
+        name=guarded.name,
         key=key,
         status_query=_name_of(declaration.query) if declaration.query else None,
         absent_after=policy.absent_after,
@@ -69,8 +70,8 @@ def _describe(operation: Operation) -> Declared:
     )
 
 
-def _key_field(operation: Operation, dotted: str) -> KeyField:
-    parameters = operation.parameters
+def _key_field(guarded: GuardedActivity, dotted: str) -> KeyField:
+    parameters = guarded.parameters
     first, *rest = path = parameters.resolve(dotted)
     hint, info = parameters.hints[parameters.names.index(first)], FieldInfo()
     for step in rest:

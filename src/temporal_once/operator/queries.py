@@ -6,14 +6,14 @@ from uuid import UUID
 
 from sqlalchemy import ColumnElement, Connection, Row, exists, func, literal_column, select
 
+from temporal_once._store.clock import Now
+from temporal_once._store.inbox_ledger import decode_head
+from temporal_once._store.inbox_operations import find
+from temporal_once._store.inbox_tables import subjects
+from temporal_once._store.reviews import IS_OPEN
+from temporal_once._store.tables import operations, review_history, reviews
+from temporal_once._store.usual import whole_journal
 from temporal_once.operator.views import Entry, NoSuchItem, OperationView, Review
-from temporal_once.store.clock import Now
-from temporal_once.store.inbox_ledger import decode_head
-from temporal_once.store.inbox_operations import find
-from temporal_once.store.inbox_tables import subjects
-from temporal_once.store.reviews import IS_OPEN
-from temporal_once.store.tables import operations, review_history, reviews
-from temporal_once.store.usual import whole_journal
 
 # The conditions of two partial indexes. SQLite uses one only if a query spells its condition out.
 IS_UNSETTLED = operations.c.check_at.is_not(None)

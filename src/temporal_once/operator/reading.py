@@ -9,7 +9,12 @@ from sqlalchemy import func, select
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DataConverter
 
-from temporal_once.guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
+from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
+from temporal_once._rules.record import Definition, Record
+from temporal_once._store import definitions, tables
+from temporal_once._store.database import DatabaseLike
+from temporal_once._store.reviews import IS_OPEN
+from temporal_once._store.store import SqlStore
 from temporal_once.inbox import Inbox
 from temporal_once.operator import queries, search, statistics
 from temporal_once.operator.contents import Contents
@@ -27,11 +32,6 @@ from temporal_once.operator.views import (
     SubjectDetail,
     SubjectView,
 )
-from temporal_once.rules.record import Definition, Record
-from temporal_once.store import definitions, tables
-from temporal_once.store.database import DatabaseLike
-from temporal_once.store.reviews import IS_OPEN
-from temporal_once.store.sql import SqlStore
 
 _LARGEST_PAGE = 1_000
 
@@ -43,7 +43,7 @@ class Reader:
         self._store = SqlStore(database)
         self._database = self._store.database
         self._payloads = Payloads(self._store, data_converter, TEMPORAL_PAYLOAD_LIMIT)
-        self._contents = Contents(self._store, self._payloads.sealers)
+        self._contents = Contents(self._store, self._payloads.serializers)
         self._data_converter = data_converter
         self._inbox = Inbox(self._database, data_converter=data_converter, create=False)
         self._subjects = Subjects(self._database, self._inbox)

@@ -24,13 +24,11 @@ from sqlalchemy import (
     true,
 )
 
-from temporal_once.operator import queries
-from temporal_once.operator.views import Page
-from temporal_once.rules.record import State
-from temporal_once.store.clock import Now
-from temporal_once.store.filing import filed_below
-from temporal_once.store.tables import operations, terms
-from temporal_once.store.terms import (
+from temporal_once._rules.states import State
+from temporal_once._store.clock import Now
+from temporal_once._store.filing import filed_below
+from temporal_once._store.tables import operations, terms
+from temporal_once._store.terms import (
     ERA,
     LONGEST_TERM,
     era_of,
@@ -38,6 +36,8 @@ from temporal_once.store.terms import (
     first_workflow,
     key_values,
 )
+from temporal_once.operator import queries
+from temporal_once.operator.views import Page
 
 # Two common filters that never meet would otherwise walk an index to its end in one read.
 CANDIDATES_PER_PAGE = 20_000

@@ -5,12 +5,12 @@ from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import Connection, Integer, cast, func, select, text
 
+from temporal_once._rules.states import State
+from temporal_once._store import housekeeping
+from temporal_once._store.clock import Now
+from temporal_once._store.tables import DOUBT_EVENTS, blobs, journal, operations
 from temporal_once.operator.queries import IS_UNATTENDED, IS_UNSETTLED, IS_UNUSUAL, serial_range
 from temporal_once.operator.views import Interval, Overview
-from temporal_once.rules.record import State
-from temporal_once.store import housekeeping
-from temporal_once.store.clock import Now
-from temporal_once.store.tables import DOUBT_EVENTS, blobs, journal, operations
 
 # Counting visits every row.
 _COUNT_EXACTLY_UP_TO = 200_000

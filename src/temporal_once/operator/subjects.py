@@ -6,6 +6,11 @@ from typing import TypeVar
 import msgspec
 from sqlalchemy import Connection, select
 
+from temporal_once._rules.subjects import SourceRules
+from temporal_once._store import inbox_views
+from temporal_once._store.database import Database
+from temporal_once._store.inbox_tables import findings, sources
+from temporal_once._store.tables import reviews
 from temporal_once.errors import ConfigurationError, DecisionRefused
 from temporal_once.inbox import Finding, Inbox, LogEntry, Snapshot, Subject
 from temporal_once.operator import queries
@@ -18,11 +23,6 @@ from temporal_once.operator.views import (
     SubjectDetail,
     SubjectView,
 )
-from temporal_once.rules.subjects import SourceRules
-from temporal_once.store import inbox_views
-from temporal_once.store.database import Database
-from temporal_once.store.inbox_tables import findings, sources
-from temporal_once.store.tables import reviews
 
 View = TypeVar("View", SubjectView, Delivery, FindingView)
 LOG_PAGE = 100
@@ -128,7 +128,7 @@ class Subjects:
 
     async def _with_data(self, kind: type[View], item: Subject | LogEntry | Finding) -> View:
         try:
-            data = Content(value=await self._inbox.data(item)) if item.sealed else None
+            data = Content(value=await self._inbox.data(item)) if item.serialized else None
         except ConfigurationError as error:
             data = Content(unreadable=str(error))
         return kind.model_validate(item).model_copy(update={"data": data})

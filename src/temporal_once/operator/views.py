@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Json, computed_field
 
-from temporal_once.rules.keys import generation_id
-from temporal_once.rules.record import State
+from temporal_once._rules.keys import generation_id
+from temporal_once._rules.reviews import ReviewKind
+from temporal_once._rules.states import State
 
 
 class NoSuchItem(LookupError):
@@ -73,7 +74,7 @@ class Entry(_View):
 
 class Review(_View):
     id: int
-    kind: str
+    kind: ReviewKind
     summary: str
     operation: str | None
     name: str | None

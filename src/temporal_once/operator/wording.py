@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from temporal_once._rules.states import State
 from temporal_once.operator.views import Content, Delivery, Entry, FindingView, OperationDetail
-from temporal_once.rules.record import State
 
 STATES = {
     State.OPEN: "Not applied so far. It may still be sent.",
@@ -26,36 +26,6 @@ NO_RECORD = (
     "No operation matches. Values must match whole, and in case. A record is also missing once it "
     "has been purged, or after a restore."
 )
-_CONTRARY_EVIDENCE = {
-    "late_effect": "It may have been applied after it was closed as not applied.",
-    "second_effect": "It may have been applied twice.",
-}
-
-_LOOK_UP = "Look the operation up at the provider, by its reference, and say what you found."
-ADVICE = {
-    "no_proof": _LOOK_UP,
-    "contradiction": f"The provider has given two stories. {_LOOK_UP}",
-    "ambiguous": "Read the status query's reason on the timeline. Finish or reverse any partial "
-    "work at the provider, and say what stands.",
-    "adoption": "Look for the effect at the provider by its business fields, since an earlier "
-    "attempt may not have carried the reference.",
-    "overdue": "The timeline shows what it waits for. If the status query is failing, mend it and "
-    "ask the provider again.",
-    "undo_failed": "Reopen the undo and call it again, or reverse the effect at the provider and "
-    "say so here.",
-    "second_effect": "Count the effects at the provider, reverse any extra one, and acknowledge.",
-    "late_effect": "The workflow was told that nothing happened. Reverse the effect at the "
-    "provider and acknowledge, or keep it and resolve as applied.",
-    "undeliverable": "The effect happened. Give a result that fits, so that later calls replay it.",
-    "conflict": "Ask the source which claim is true, and choose it.",
-    "no_version": "Ask the source for the subject's state. Keep the stored one, or replace it.",
-    "gap": "A change is missing. Ask the source again, or enter the whole state.",
-    "unanswered": "The source's status query is not answering. Mend it and ask again, or enter the "
-    "state.",
-    "reversal": "What had succeeded was taken back. Deal with the money, then keep the state.",
-    "closed_workflow": "No workflow is left to act on this. Do what it would have done, then keep "
-    "the state.",
-}
 
 _EVENTS = {
     "claimed": "An attempt began",
@@ -122,9 +92,9 @@ class Step(NamedTuple):
 def contrary_evidence(detail: OperationDetail) -> list[str]:
     """Evidence against the state, which late evidence never overwrites."""
     return [
-        f"{_CONTRARY_EVIDENCE[review.kind]} See review {review.id}."
+        f"{review.kind.handling.warning} See review {review.id}."
         for review in detail.reviews
-        if review.kind in _CONTRARY_EVIDENCE and review.resolution != "resolved_applied"
+        if review.kind.handling.warning and review.resolution != "resolved_applied"
     ]
 
 

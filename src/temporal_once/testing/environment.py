@@ -13,15 +13,15 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DataConverter
 from temporalio.testing import ActivityEnvironment
 
-from temporal_once.guard.call import Replay
-from temporal_once.guard.declaration import declaration_of
-from temporal_once.guard.guard import DEFAULT_LEASE, Guard
-from temporal_once.guard.operation import Operation, operations_of
-from temporal_once.store.database import DatabaseLike
-from temporal_once.store.memory import MemoryStore
-from temporal_once.store.protocol import Store
-from temporal_once.store.sql import SqlStore
-from temporal_once.temporal.calls import call_of
+from temporal_once._guard.activity import GuardedActivity, guarded_among
+from temporal_once._guard.call import Replay
+from temporal_once._guard.declaration import declaration_of
+from temporal_once._guard.guard import DEFAULT_LEASE, Guard
+from temporal_once._store.database import DatabaseLike
+from temporal_once._store.memory import MemoryStore
+from temporal_once._store.protocol import Store
+from temporal_once._store.store import SqlStore
+from temporal_once._worker.calls import call_of
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -68,18 +68,18 @@ class OnceEnvironment(ActivityEnvironment):
         if fn not in self._known:
             self._known.append(fn)
         others = [known for known in self._known if known != fn]
-        [operation] = [o for o in operations_of([*others, fn], self._lease) if o.activity is fn]
-        attempt = super().run(self._attempt, operation, args)
-        if not operation.in_thread:
+        [guarded] = [o for o in guarded_among([*others, fn], self._lease) if o.function is fn]
+        attempt = super().run(self._attempt, guarded, args)
+        if not guarded.in_thread:
             return cast(Result, attempt)
         with ThreadPoolExecutor(1) as thread:  # the caller's own thread may have a running loop
             return cast(Result, thread.submit(asyncio.run, attempt).result())
 
-    async def _attempt(self, operation: Operation, args: Sequence[Any]) -> Any:
+    async def _attempt(self, guarded: GuardedActivity, args: Sequence[Any]) -> Any:
         async def invoke(args: Sequence[Any]) -> Any:
-            if operation.in_thread:
-                return await asyncio.to_thread(operation.activity, *args)
-            return await operation.activity(*args)
+            if guarded.in_thread:
+                return await asyncio.to_thread(guarded.function, *args)
+            return await guarded.function(*args)
 
         async with AsyncExitStack() as stack:
             store: Store = self._memory
@@ -89,6 +89,6 @@ class OnceEnvironment(ActivityEnvironment):
                 await sql.open()
             guard = Guard(store, self._data_converter, lease=self._lease)
             stack.push_async_callback(guard.close)
-            await guard.declare([operation])
-            result = await guard.run(operation, call_of(args, invoke))
+            await guard.declare([guarded])
+            result = await guard.run(guarded, call_of(args, invoke))
         return result.value() if isinstance(result, Replay) else result

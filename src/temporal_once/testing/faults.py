@@ -12,12 +12,12 @@ from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DataConverter
 
+from temporal_once._guard.activity import GuardedActivity, guarded_among
+from temporal_once._guard.declaration import require_declaration, require_duration
+from temporal_once._guard.guard import DEFAULT_LEASE, Guard
+from temporal_once._store.database import DatabaseLike
 from temporal_once.errors import ConfigurationError
-from temporal_once.guard.declaration import require_declaration, require_duration
-from temporal_once.guard.guard import DEFAULT_LEASE, Guard
-from temporal_once.guard.operation import Operation, operations_of
-from temporal_once.store.database import DatabaseLike
-from temporal_once.testing.delivery import Worker
+from temporal_once.testing.attempts import Worker
 from temporal_once.testing.killing import KillableStore
 from temporal_once.testing.report import FaultReport
 from temporal_once.testing.trials import Trials
@@ -68,7 +68,7 @@ def assert_once_sync(activity: Callable[..., Any], **options: Unpack[FaultOption
     return asyncio.run(_assert_once(_operation_for(activity, options), options))
 
 
-async def _assert_once(operation: Operation, options: FaultOptions) -> FaultReport:
+async def _assert_once(guarded: GuardedActivity, options: FaultOptions) -> FaultReport:
     __tracebackhide__ = True  # pytest then points at the user's own line
     converter = options.get("data_converter", pydantic_data_converter)
     async with AsyncExitStack() as stack:
@@ -80,25 +80,25 @@ async def _assert_once(operation: Operation, options: FaultOptions) -> FaultRepo
         await store.open()
         guard = Guard(store, converter)
         stack.push_async_callback(guard.close)
-        await guard.declare([*filter(None, (operation, operation.original))])
+        await guard.declare([*filter(None, (guarded, guarded.original))])
         trials = Trials(
             Worker(
                 guard, store, converter, options.get("client"), options.get("timeout", _TIMEOUT)
             ),
-            operation,
+            guarded,
             options["request"],
             options.get("original_request"),
             options["count_effects"],
             options.get("lag", timedelta()).total_seconds(),
         )
-        report = FaultReport(operation.name, tuple(await trials.run()))
+        report = FaultReport(guarded.name, tuple(await trials.run()))
     if report.failures:
         raise AssertionError(str(report)) from trials.first_error
     print(f"\n{report}")
     return report
 
 
-def _operation_for(activity: Callable[..., Any], options: FaultOptions) -> Operation:
+def _operation_for(activity: Callable[..., Any], options: FaultOptions) -> GuardedActivity:
     declaration = require_declaration(activity, "The fault kit")
     if unknown := options.keys() - FaultOptions.__annotations__.keys():
         raise TypeError(f"The fault kit has no option {min(unknown)!r}.")
@@ -116,15 +116,15 @@ def _operation_for(activity: Callable[..., Any], options: FaultOptions) -> Opera
     ):
         raise ConfigurationError("A transactional activity needs `database=`, with its tables.")
     others = [other for other in options.get("activities", ()) if other != activity]
-    [operation] = [
+    [guarded] = [
         each
-        for each in operations_of([*others, activity], DEFAULT_LEASE)
-        if each.activity is activity
+        for each in guarded_among([*others, activity], DEFAULT_LEASE)
+        if each.function is activity
     ]
-    for each in filter(None, (operation, operation.original)):
-        if each.instance is None and "self" in inspect.signature(each.activity).parameters:
+    for each in filter(None, (guarded, guarded.original)):
+        if each.instance is None and "self" in inspect.signature(each.function).parameters:
             raise ConfigurationError(
                 f"{each.name} needs its instance. Pass a bound method, as a worker would get it; "
                 "one that an undo reverses goes in `activities=`."
             )
-    return operation
+    return guarded

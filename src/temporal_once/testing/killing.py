@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from temporal_once.rules.record import Change, Record
-from temporal_once.store.database import DatabaseLike
-from temporal_once.store.sql import SqlStore
+from temporal_once._rules.record import Change, Record
+from temporal_once._store.database import DatabaseLike
+from temporal_once._store.store import SqlStore
 
 _WRITES = {
     "claimed": "storing the claim",

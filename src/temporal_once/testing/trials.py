@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.reconcile import Standing
 from temporal_once.errors import ConfigurationError, RequestMismatch
-from temporal_once.guard.operation import Operation
-from temporal_once.guard.reconcile import Standing
-from temporal_once.testing.delivery import Delivery, Worker, resolved
+from temporal_once.testing.attempts import Attempts, Worker, resolved
 from temporal_once.testing.killing import Killed
 from temporal_once.testing.report import Trial
 
@@ -25,7 +25,7 @@ class _Case:
     """One trial's operation, and what became of it."""
 
     id: str
-    delivery: Delivery
+    attempts: Attempts
     unsettled: Standing | None = None
     error: Exception | None = None
     effect_overlooked: bool = False
@@ -34,7 +34,7 @@ class _Case:
 @dataclass
 class Trials:
     worker: Worker
-    operation: Operation
+    guarded: GuardedActivity
     request: Callable[[str], Any]
     original_request: Callable[[str], Any] | None
     count_effects: Callable[[str], int | Awaitable[int]]
@@ -60,7 +60,7 @@ class Trials:
         return [*trials, await self._try("sent again later", first, self._send)]
 
     async def _send(self, case: _Case) -> None:
-        case.unsettled = await case.delivery.complete() or case.unsettled
+        case.unsettled = await case.attempts.complete() or case.unsettled
 
     async def _repeat(self, case: _Case) -> None:
         for _ in range(3):
@@ -73,7 +73,7 @@ class Trials:
                 raise error
 
     async def _kill(self, case: _Case, number: int) -> None:
-        store, delivery = self.worker.store, case.delivery
+        store, attempts = self.worker.store, case.attempts
         store.restart(kill_at=number)
         with suppress(Killed):
             await self._send(case)
@@ -81,22 +81,22 @@ class Trials:
             raise ConfigurationError("It took fewer steps than before, so the kill never came.")
         store.restart()
         store.skip_the_wait()
-        stood, runs = await self._effects(case), delivery.runs
-        case.unsettled = await delivery.recover()
-        found = delivery.runs == runs and case.unsettled is None
-        case.effect_overlooked = bool(stood) and self.operation.policy.has_query and not found
+        stood, runs = await self._effects(case), attempts.runs
+        case.unsettled = await attempts.recover()
+        found = attempts.runs == runs and case.unsettled is None
+        case.effect_overlooked = bool(stood) and self.guarded.policy.has_query and not found
 
     async def _new_case(self) -> _Case:
-        id, original = secrets.token_hex(6), self.operation.original
+        id, original = secrets.token_hex(6), self.guarded.original
         self.worker.store.restart()
         if original and self.original_request:
-            delivery = Delivery(self.worker, original, partial(self.original_request, id))
-            if await delivery.complete():
+            attempts = Attempts(self.worker, original, partial(self.original_request, id))
+            if await attempts.complete():
                 raise AssertionError(
                     f"{original.name} did not succeed, so there is nothing to undo."
-                ) from delivery.last_error
+                ) from attempts.last_error
             self.worker.store.restart()
-        return _Case(id, Delivery(self.worker, self.operation, partial(self.request, id)))
+        return _Case(id, Attempts(self.worker, self.guarded, partial(self.request, id)))
 
     async def _effects(self, case: _Case) -> int:
         await asyncio.sleep(self.lag)
@@ -117,11 +117,11 @@ class Trials:
         effects = await self._effects(case)
         problem = self._problem(case, effects)
         if problem:
-            self.first_error = self.first_error or case.error or case.delivery.last_error
-        return Trial(fault, case.delivery.runs, effects, _outcome(case), problem)
+            self.first_error = self.first_error or case.error or case.attempts.last_error
+        return Trial(fault, case.attempts.runs, effects, _outcome(case), problem)
 
     def _problem(self, case: _Case, effects: int) -> str | None:
-        keys, unsettled = list(case.delivery.keys.values()), case.unsettled
+        keys, unsettled = list(case.attempts.keys.values()), case.unsettled
         if len(keys) > 1:
             return (
                 "The key differs between attempts, so each is a new operation. Build it from "
@@ -132,11 +132,12 @@ class Trials:
                 "Two requests with one key differ: the first error above names the fields. "
                 "`ignore` a timestamp or a trace id; add to the key what tells operations apart."
             )
-        if error := case.error or (unsettled and case.delivery.last_error):
+        if error := case.error or (unsettled and case.attempts.last_error):
             return f"The call ended in {type(error).__name__}: {error}"
         if unsettled and not unsettled.record.review:
             return (
-                f"The status query still answered {unsettled.said!s} when `timeout` ran out. "
+                f"The status query still answered {unsettled.answer_kind!s} "
+                "when `timeout` ran out. "
                 "The log names the error, if it raised one."
             )
         if case.effect_overlooked:
@@ -154,8 +155,8 @@ class Trials:
         return None
 
     def _why_doubled(self, case: _Case) -> str:
-        policy = self.operation.policy
-        if case.delivery.runs == 1:
+        policy = self.guarded.policy
+        if case.attempts.runs == 1:
             return (
                 "One run of the body had several effects. Either it repeats its call, or "
                 "`count_effects` also counts other steps or other operations."

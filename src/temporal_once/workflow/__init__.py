@@ -1,6 +1,6 @@
 """Helpers for workflow code. They are deterministic, and safe to import in the sandbox."""
 
-from temporal_once.rules.messages import SubjectState
+from temporal_once._rules.messages import SubjectState
 from temporal_once.workflow.executing import ActivityOptions, execute, failed_with
 from temporal_once.workflow.saga import Saga
 from temporal_once.workflow.subjects import Watch, watch

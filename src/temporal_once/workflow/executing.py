@@ -13,9 +13,8 @@ from temporalio import workflow
 from temporalio.common import Priority, RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError
 
-from temporal_once import errors
-from temporal_once.guard.declaration import activity_name
-from temporal_once.rules.messages import HEARTBEAT_TIMEOUT, WAKE_SIGNAL
+from temporal_once import _sdk, errors
+from temporal_once._rules.messages import HEARTBEAT_TIMEOUT, WAKE_SIGNAL
 from temporal_once.workflow.cancellation import cancellation_check
 from temporal_once.workflow.protocol import Verdict, status_activity
 
@@ -124,7 +123,7 @@ class _Execution:
         result_type: type | None,
         options: ActivityOptions,
     ) -> None:
-        name = activity if isinstance(activity, str) else activity_name(activity)
+        name = activity if isinstance(activity, str) else _sdk.activity_name(activity)
         if name is None:
             raise TypeError(f"{activity!r} is not an activity. Decorate it with @activity.defn.")
         self._activity, self._name, self._args, self._result_type = (
@@ -235,7 +234,7 @@ class _Execution:
     def _decode(self, result: RawValue) -> Any:
         hint = self._result_type
         if hint is None and not isinstance(self._activity, str):
-            hint = getattr(self._activity, "__temporal_activity_definition").ret_type
+            hint = _sdk.result_type(self._activity)
         converter = workflow.payload_converter()
         return converter.from_payloads([result.payload], [hint] if hint else None)[0]
 

@@ -9,7 +9,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError
 
-from temporal_once.rules.messages import (
+from temporal_once._rules.messages import (
     HEARTBEAT_TIMEOUT,
     NOT_DECLARED,
     QUERY_ACTIVITY,

@@ -1,0 +1,16 @@
+"""Names the extra that a missing package belongs to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def requiring(extra: str, kind: type[Exception] = ModuleNotFoundError) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        # The project is on no index, where its bare name could be a stranger's package.
+        raise kind(
+            f"This needs {error.name}, from temporal-once's {extra!r} extra. In a clone of "
+            f'temporal-once, run: pip install ".[{extra}]"'
+        ) from None

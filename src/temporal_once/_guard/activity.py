@@ -1,0 +1,166 @@
+"""A declaration made ready to run: named, checked, and bound to its instance."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from enum import Enum
+from typing import Any
+
+import msgspec
+
+from temporal_once._guard.declaration import Declaration, declaration_of
+from temporal_once._guard.parameters import Parameters
+from temporal_once._rules.keys import operation_id
+from temporal_once._rules.meaning import differences
+from temporal_once._rules.record import Definition, Policy
+from temporal_once._sdk import activity_name
+from temporal_once.errors import ConfigurationError, InvalidRequest
+
+_to_json = msgspec.json.Encoder().encode
+
+
+class Key(msgspec.Struct, frozen=True, gc=False):
+    fields: Sequence[str]
+    values: Sequence[Any]
+
+    def as_json(self) -> str:
+        shown = {}
+        for position, value in enumerate(self.values):
+            if type(value) is not str:
+                value = str(value.value if isinstance(value, Enum) else value)
+            shown[self.fields[position]] = value
+        return _to_json(shown).decode()
+
+
+class GuardedActivity:
+    """An activity such as "charge". Each call of it with a new key is an operation."""
+
+    def __init__(self, declaration: Declaration, activity: Any, lease: timedelta) -> None:
+        """`activity` is as the worker has it: a function, a bound method or a callable instance."""
+        self.declaration = declaration
+        self.function = activity
+        name = activity_name(activity)
+        if name is None:
+            raise ConfigurationError(
+                f"{activity!r} needs @activity.defn, with a name that is not dynamic."
+            )
+        self.activity_name = name
+        self.name = declaration.name or name
+        is_routine = inspect.isroutine(activity)
+        self.instance = getattr(activity, "__self__", None) if is_routine else activity
+        function = getattr(activity, "__func__", activity) if is_routine else activity.__call__
+        function = getattr(function, "__func__", function)
+        self.in_thread = not inspect.iscoroutinefunction(function)
+        is_method = self.instance is not None or _takes_self(function)
+        self.parameters = parameters = Parameters(function, is_method=is_method)
+        self.key_fields = () if callable(declaration.key) else declaration.key
+        key_paths = [parameters.resolve(field) for field in self.key_fields]
+        self._key_getters = [parameters.getter(path) for path in key_paths]
+        self._ignore = {parameters.resolve(path, through_lists=True) for path in declaration.ignore}
+        self.query = self._bound_query()
+        self.original: GuardedActivity | None = None
+        self.policy = Policy(
+            lease=lease.total_seconds(),
+            review_after=declaration.review_after.total_seconds(),
+            has_query=declaration.query is not None,
+            absent_after=_seconds(declaration.absent_after),
+            dedupes_for=_seconds(declaration.provider_dedupes_for),
+            resend_blind=declaration.resend_blind,
+            retention=_seconds(declaration.retention),
+        )
+
+    @property
+    def definition(self) -> Definition:
+        return Definition(self.name, self.key_fields, self.policy)
+
+    def key(self, args: Sequence[Any]) -> Key:
+        function = self.declaration.key
+        if not callable(function):
+            return Key(self.key_fields, [get(args) for get in self._key_getters])
+        try:
+            found = function(*args)
+        except Exception as error:
+            raise InvalidRequest(f"The key function of {self.name!r} raised an error.") from error
+        values = found if isinstance(found, tuple | list) and found else (found,)
+        return Key(getattr(values, "_fields", [str(n + 1) for n in range(len(values))]), values)
+
+    def id_of(self, key: Key) -> str:
+        return operation_id(self.name, key.fields, key.values)
+
+    def differing_fields(self, stored: Sequence[Any], new: Sequence[Any]) -> list[str]:
+        paths = {
+            path: None
+            for name, old, now in zip(self.parameters.names, stored, new, strict=True)
+            for path in differences(old, now, self._ignore, (name,))
+        }
+        return [self.parameters.show(path) for path in paths]
+
+    def _bound_query(self) -> Callable[..., Any] | None:
+        query = self.declaration.query
+        if query is None:
+            return None
+        if _takes_self(query):
+            if self.instance is None:
+                return None
+            own = getattr(self.instance, query.__name__, None)  # a subclass may override it
+            query = own or query.__get__(self.instance)
+        try:
+            inspect.signature(query).bind(*self.parameters.names)
+        except TypeError:
+            raise ConfigurationError(
+                f"The status query {query.__qualname__} must take the same arguments as "
+                f"{self.activity_name}: ({', '.join(self.parameters.names)})."
+            ) from None
+        return query
+
+
+def guarded_among(activities: Sequence[Any], lease: timedelta) -> list[GuardedActivity]:
+    """The guarded ones among a worker's activities, each undo linked to what it undoes."""
+    found = {
+        (declaration, activity_name(activity)): GuardedActivity(declaration, activity, lease)
+        for activity in activities
+        if (declaration := declaration_of(activity))
+    }
+    by_declaration = {declaration: guarded for (declaration, _), guarded in found.items()}
+    for undo in found.values():
+        if undone := undo.declaration.undoes:
+            original = by_declaration.get(undone) or GuardedActivity(
+                undone, _sibling(undo, undone), lease
+            )
+            _check_keys_agree(undo, original)
+            undo.original = original
+    return list(found.values())
+
+
+def _sibling(undo: GuardedActivity, undone: Declaration) -> Any:
+    """An undone activity that this worker does not run may still be a method beside its undo."""
+    method = getattr(undo.instance, undone.activity.__name__, None)
+    return method if declaration_of(method) is undone else undone.activity
+
+
+def _check_keys_agree(undo: GuardedActivity, original: GuardedActivity) -> None:
+    if (
+        undo.key_fields
+        and original.key_fields
+        and not keys_agree(undo.key_fields, original.key_fields)
+    ):
+        raise ConfigurationError(
+            f"{undo.name} undoes {original.name}, so its key must yield the same values in the "
+            f"same order: {original.key_fields}, not {undo.key_fields}."
+        )
+
+
+def keys_agree(one: Sequence[str], other: Sequence[str]) -> bool:
+    """Fields may have other names, but cannot be added, dropped or moved."""
+    ours, theirs = ([path.rpartition(".")[2] for path in key] for key in (one, other))
+    if len(ours) != len(theirs):
+        return False
+    return not any(a != b and (a in theirs or b in ours) for a, b in zip(ours, theirs, strict=True))
+
+
+def _takes_self(function: Callable[..., Any]) -> bool:
+    return next(iter(inspect.signature(function).parameters), None) == "self"
+
+
+def _seconds(duration: timedelta | None) -> float | None:
+    return None if duration is None else duration.total_seconds()

@@ -1,0 +1,181 @@
+"""The `guarded` and `status_query` decorators."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+from temporal_once._guard.current import permission_for
+from temporal_once.errors import ConfigurationError
+
+F = TypeVar("F", bound=Callable[..., Any])
+_DECLARATION = "__temporal_once__"
+_QUERY_OF = "__temporal_once_query_of__"
+
+
+@dataclass(eq=False)
+class Declaration:
+    key: tuple[str, ...] | Callable[..., Any]
+    ignore: tuple[str, ...]
+    name: str | None
+    declined_on: tuple[type[Exception], ...]
+    provider_dedupes_for: timedelta | None
+    resend_blind: bool
+    undoes: "Declaration | None"
+    review_after: timedelta
+    retention: timedelta | None
+    transactional: bool
+    activity: Any = None  # the decorated function or class
+    query: Callable[..., Any] | None = None
+    absent_after: timedelta | None = None
+
+
+def guarded(
+    *,
+    key: str | Sequence[str] | Callable[..., Any],
+    ignore: str | Sequence[str] = (),
+    name: str | None = None,
+    declined_on: type[Exception] | Sequence[type[Exception]] = (),
+    provider_dedupes_for: timedelta | None = None,
+    resend_blind: bool = False,
+    undoes: Callable[..., Any] | None = None,
+    review_after: timedelta = timedelta(hours=1),
+    retention: timedelta | None = None,
+    transactional: bool = False,
+) -> Callable[[F], F]:
+    """Make an activity's effect happen once for each key.
+
+    Args:
+        key: The business fields that identify the operation, tenant included: dotted paths into a
+            lone argument or from parameter names, or a function of the arguments.
+        ignore: Paths of fields with no business meaning, such as a trace id.
+        name: The operation's name, if not the activity's. It keeps keys valid across a rename.
+        declined_on: Your own exceptions that are definite refusals.
+        provider_dedupes_for: How long the provider honours the operation's id as its own key.
+        resend_blind: Send again when no proof can be had, and accept a possible second effect.
+        undoes: The guarded activity that this one fully reverses. `key` must yield its key.
+        review_after: How long the operation may stay unsettled before a review opens.
+        retention: How long a settled record is kept. A purged key runs again.
+        transactional: The effect is in the store's database, and commits with the record.
+    """
+    require_duration("review_after", review_after)
+    for option, value in (("provider_dedupes_for", provider_dedupes_for), ("retention", retention)):
+        if value is not None:
+            require_duration(option, value)
+    if not key:
+        raise ConfigurationError("`key` must name at least one field.")
+    original = None if undoes is None else require_declaration(undoes, "undoes")
+    if original and original.undoes:
+        raise ConfigurationError("An undo cannot be undone. Repeat the operation with a new key.")
+
+    def decorate(activity: F) -> F:
+        if declaration_of(activity) and not inspect.isclass(activity):
+            raise ConfigurationError(f"{activity.__qualname__} is guarded twice.")
+        declaration = Declaration(
+            key if callable(key) else _paths(key),
+            _paths(ignore),
+            name,
+            (declined_on,) if isinstance(declined_on, type) else tuple(declined_on),
+            provider_dedupes_for,
+            resend_blind,
+            original,
+            review_after,
+            retention,
+            transactional,
+        )
+        if inspect.isclass(activity):
+            activity.__call__ = _fail_closed(activity.__call__, declaration)  # type: ignore[method-assign]
+            declaration.activity = activity
+        else:
+            declaration.activity = _fail_closed(activity, declaration)
+        setattr(declaration.activity, _DECLARATION, declaration)
+        return cast(F, declaration.activity)
+
+    return decorate
+
+
+def status_query(
+    activity: Callable[..., Any], *, absent_after: timedelta | None
+) -> Callable[[F], F]:
+    """Declare the read-only look-up that says what became of a guarded activity's request.
+
+    It takes the activity's arguments, and returns `Applied`, `Declined`, `Pending`, `NotFound` or
+    `NeedsReview`. Raising means that it could not tell.
+
+    Args:
+        absent_after: The longest that a request can stay in transit, plus the look-up's lag.
+            None if "not found" is never proof.
+    """
+    declaration = require_declaration(activity, "status_query")
+    if absent_after is not None and absent_after != timedelta(0):
+        require_duration("absent_after", absent_after)
+    if declaration.transactional:
+        raise ConfigurationError("A transactional activity is never in doubt. Remove its query.")
+
+    def decorate(query: F) -> F:
+        if declaration.query is None:
+            declaration.query, declaration.absent_after = query, absent_after
+        elif _source(declaration.query) != _source(query):  # the sandbox imports modules again
+            raise ConfigurationError(f"{activity.__qualname__} already has a status query.")
+        setattr(query, _QUERY_OF, declaration)
+        return query
+
+    return decorate
+
+
+def declaration_of(activity: object) -> Declaration | None:
+    """Of a function, a method, or a callable class or instance."""
+    call = getattr(activity, "__call__", None)  # noqa: B004 (not a test for callability)
+    found: Declaration | None = getattr(activity, _DECLARATION, None)
+    return found or getattr(call, _DECLARATION, None)
+
+
+def require_declaration(activity: object, user: str) -> Declaration:
+    declaration = declaration_of(activity)
+    if declaration is None:
+        raise ConfigurationError(
+            f"{user} needs an activity decorated with @guarded, not {activity!r}."
+        )
+    return declaration
+
+
+def is_status_query(function: object) -> bool:
+    return hasattr(function, _QUERY_OF)
+
+
+def require_duration(option: str, value: object) -> None:
+    if not isinstance(value, timedelta) or value <= timedelta(0):
+        raise ConfigurationError(f"`{option}` must be a positive timedelta, not {value!r}.")
+
+
+def _paths(given: str | Sequence[str]) -> tuple[str, ...]:
+    if not isinstance(given, str | Sequence):
+        raise ConfigurationError(
+            f"Give field paths as a tuple, not {given!r}: their order matters."
+        )
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _source(function: Callable[..., Any]) -> tuple[str, str]:
+    return function.__module__, function.__qualname__
+
+
+def _fail_closed(function: Callable[..., Any], declaration: Declaration) -> Callable[..., Any]:
+    """Without this wrapper, a worker that lacks the plugin would run the body unguarded."""
+    name = function.__qualname__
+
+    @functools.wraps(function)
+    async def in_task(*args: Any, **keywords: Any) -> Any:
+        body = permission_for(declaration, name)
+        if body.prepare:
+            await body.prepare()
+        body.start()
+        return await function(*args, **keywords)
+
+    @functools.wraps(function)
+    def in_thread(*args: Any, **keywords: Any) -> Any:
+        return permission_for(declaration, name).run_in_thread(lambda: function(*args, **keywords))
+
+    return in_task if inspect.iscoroutinefunction(function) else in_thread

@@ -1,0 +1,105 @@
+"""An activity's parameters: their types, their defaults, and paths into them."""
+
+import dataclasses
+import difflib
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+from pydantic import BaseModel
+
+from temporal_once._rules.meaning import Path
+from temporal_once.errors import ConfigurationError
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any], *, is_method: bool) -> None:
+        self._label = function.__qualname__
+        listed = list(inspect.signature(function).parameters.values())[is_method:]
+        if any(p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in listed):
+            raise ConfigurationError(f"{self._label} must name each of its positional parameters.")
+        hints = typing.get_type_hints(function)
+        self.names = tuple(p.name for p in listed)
+        self.hints = tuple(hints.get(name) for name in self.names)
+        self.result_hint = hints.get("return")
+        self._defaults = tuple(p.default for p in listed if p.default is not p.empty)
+
+    def with_defaults(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        missing = len(self.names) - len(args)
+        if not 0 <= missing <= len(self._defaults):
+            raise TypeError(f"{self._label} takes {len(self.names)} arguments, not {len(args)}")
+        return (*args, *self._defaults[len(self._defaults) - missing :])
+
+    def resolve(self, dotted: str, *, through_lists: bool = False) -> Path:
+        """A path that starts at a parameter's name, checked against the annotations."""
+        path = tuple(dotted.split("."))
+        if len(self.names) == 1:
+            fields = fields_of(self.hints[0])
+            if path[0] != self.names[0] or (fields and path[0] in fields):
+                path = (self.names[0], *path)
+        known: Mapping[str, Any] | None = dict(zip(self.names, self.hints, strict=True))
+        for step in path:
+            if known is None:
+                break
+            if step not in known:
+                close = difflib.get_close_matches(step, known, n=1)
+                raise ConfigurationError(
+                    f"{self._label} has no field {step!r}, which the path {dotted!r} needs. "
+                    + (f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(known)}.")
+                )
+            known = fields_of(_item_hint(known[step]) if through_lists else known[step])
+        return path
+
+    def getter(self, path: Path) -> Callable[[Sequence[Any]], Any]:
+        """Reads the path from arguments. What is missing reads as None."""
+        position, steps = self.names.index(path[0]), path[1:]
+
+        def get(args: Sequence[Any]) -> Any:
+            value = args[position]
+            for step in steps:
+                value = value.get(step) if isinstance(value, dict) else getattr(value, step, None)
+            return value
+
+        return get
+
+    def show(self, path: Path) -> str:
+        return ".".join(path[1:] if len(self.names) == 1 and len(path) > 1 else path)
+
+
+def fields_of(hint: Any) -> Mapping[str, Any] | None:
+    """A type's fields and their types, or None if the annotation does not tell."""
+    hint = _without_none(hint)
+    if not isinstance(hint, type) or hint is Any:
+        return None
+    if issubclass(hint, str | bytes | int | float):
+        return {}
+    properties = {name: None for name, _ in inspect.getmembers(hint, _is_property)}
+    if issubclass(hint, BaseModel):
+        if hint.model_config.get("extra") == "allow":
+            return None
+        own = {name: None for name in properties if not hasattr(BaseModel, name)}
+        return own | {name: field.annotation for name, field in hint.model_fields.items()}
+    if issubclass(hint, Message):
+        return dict.fromkeys(hint.DESCRIPTOR.fields_by_name)
+    if dataclasses.is_dataclass(hint) or typing.is_typeddict(hint):
+        return properties | typing.get_type_hints(hint)
+    return None
+
+
+def _is_property(member: object) -> bool:
+    return isinstance(member, property)
+
+
+def _without_none(hint: Any) -> Any:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        others = [member for member in typing.get_args(hint) if member is not types.NoneType]
+        return others[0] if len(others) == 1 else None
+    return hint
+
+
+def _item_hint(hint: Any) -> Any:
+    is_list = typing.get_origin(hint) in (list, tuple, Sequence)
+    return typing.get_args(hint)[0] if is_list else hint

@@ -1,0 +1,233 @@
+"""Requests, results, refusals and checkpoints, to and from their stored form."""
+
+import asyncio
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+from temporalio.converter import DataConverter
+from temporalio.exceptions import ApplicationError
+
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.call import Replay, Request
+from temporal_once._guard.current import Original
+from temporal_once._rules import sending
+from temporal_once._rules.keys import generation_id
+from temporal_once._rules.meaning import canonical
+from temporal_once._rules.record import Record, Serialized
+from temporal_once._rules.sending import Outcome, OutcomeKind
+from temporal_once._rules.text import storable
+from temporal_once._store.protocol import Store
+from temporal_once._store.serialization import Origin, Serializer, Serializers
+from temporal_once.errors import Declined, InvalidRequest, RequestMismatch, StoreUnavailable
+
+TEMPORAL_PAYLOAD_LIMIT = 2 * 1024 * 1024
+# Each change rewrites the record, so a larger checkpoint is kept outside it.
+_INLINE_CHECKPOINT_BYTES = 256
+_CODEC_PAUSES = (0.2, 1.0, 3.0, 0.0)
+_to_json = msgspec.json.Encoder().encode
+
+
+class Payloads:
+    def __init__(self, store: Store, converter: DataConverter, max_result_bytes: int) -> None:
+        self._store = store
+        self.serializers = Serializers(converter)
+        self.max_result_bytes = sys.maxsize if converter.external_storage else max_result_bytes
+
+    async def request(
+        self, guarded: GuardedActivity, origin: Origin, args: Sequence[Any], *, typed: bool = True
+    ) -> Request:
+        """Fix the operation's identity, before anything can have an effect."""
+        if "\0" in f"{origin.workflow_id}{origin.activity_task_queue}":
+            raise InvalidRequest(
+                "The workflow id or task queue holds a NUL character, which cannot be stored. "
+                "Start the workflow under another."
+            )
+        try:
+            serializer = self.serializers.at(origin)
+            # Temporal drops all type hints when an argument is left to its default.
+            if not typed or len(args) != len(guarded.parameters.names):
+                args = _arguments(guarded, serializer, serializer.converter.to_payloads(args))
+            key = guarded.key(args)
+            id, shown = guarded.id_of(key), key.as_json()
+            serialized = serializer.serialize_model(args[0]) if len(args) == 1 else None
+            payloads = () if serialized else serializer.converter.to_payloads(args)
+        except InvalidRequest:
+            raise
+        except Exception as error:
+            raise InvalidRequest(
+                f"The arguments of {guarded.name!r} do not fit its signature, or cannot be "
+                f"serialised ({_cause(error)})."
+            ) from error
+        serialized = serialized or await serializer.encode(payloads)
+        blank = Record(
+            id,
+            guarded.name,
+            shown,
+            origin.namespace,
+            origin.activity_task_queue or "",
+            origin.workflow_id,
+            _to_json(origin).decode(),
+            serialized.inline,
+            serialized.size,
+        )
+        return Request(guarded, args, key, blank, serialized)
+
+    async def arguments(self, guarded: GuardedActivity, record: Record) -> tuple[Any, ...]:
+        """The stored request, decoded with today's types."""
+        serializer = self.serializers.of(record)
+        return _arguments(guarded, serializer, await self._load(record, record.request or b""))
+
+    async def require_same_meaning(self, request: Request, record: Record) -> None:
+        if record.request is None or record.request == request.serialized.inline:
+            return
+        guarded, ours, theirs = (
+            request.guarded,
+            self.serializers.of(request.blank),
+            self.serializers.of(record),
+        )
+        stored = await self._load(record, record.request)
+        new = ours.converter.to_payloads(request.args)
+        if list(stored) == new:
+            return
+        try:
+            fields = guarded.differing_fields(
+                _arguments(guarded, theirs, stored), _arguments(guarded, ours, new)
+            )
+            problem = fields and f"that differs in {', '.join(fields[:20])}"
+        except Exception as error:
+            problem = f"that today's types cannot decode ({type(error).__name__})"
+        if problem:
+            raise RequestMismatch(
+                f"{record.name} {record.id} is {record.state} under this key, for a request "
+                f"{problem}. That request may have had its effect. Use a new key for a new "
+                "operation, or list fields with no business meaning in `ignore`."
+            )
+
+    async def success(self, record: Record, result: Any) -> Outcome:
+        """A result that cannot be stored or delivered is a success all the same."""
+        serializer = self.serializers.of(record)
+        try:
+            serialized = serializer.serialize_model(result) or await _encode_outcome(
+                serializer, serializer.converter.to_payloads([result])
+            )
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            why = f"The result cannot be serialised ({_cause(error)})."
+            return Outcome(OutcomeKind.SUCCEEDED, undeliverable=why)
+        if serialized.size > self.max_result_bytes:
+            why = (
+                f"The result takes {serialized.size} bytes, "
+                f"over the limit of {self.max_result_bytes}."
+            )
+            return Outcome(OutcomeKind.SUCCEEDED, serialized, undeliverable=why)
+        return Outcome(OutcomeKind.SUCCEEDED, serialized)
+
+    async def refusal(self, record: Record, error: BaseException) -> Outcome:
+        serializer = self.serializers.of(record)
+        message = storable(error.message if isinstance(error, ApplicationError) else str(error))
+        to_payloads = serializer.converter.to_payloads
+        heading = {"type": error_type(error), "message": message}
+        try:
+            details = getattr(error, "details", ())
+            serialized = await _encode_outcome(serializer, to_payloads([heading, *details]))
+        except StoreUnavailable:
+            raise
+        except Exception:  # the refusal matters more than its details
+            heading["message"] = message[:1000]
+            serialized = await _encode_outcome(serializer, to_payloads([heading]))
+        return Outcome(OutcomeKind.DECLINED, serialized, {"error": error_type(error)})
+
+    async def stored_refusal(self, record: Record) -> ApplicationError:
+        serializer = self.serializers.of(record)
+        first, *rest = await self._load(record, record.result or b"")
+        heading = serializer.decode(first)
+        details = [serializer.decode(p) if _is_json(p) else RawValue(p) for p in rest]
+        if heading["type"] == Declined.__name__:
+            return Declined(heading["message"], *details)
+        return ApplicationError(
+            heading["message"], *details, type=heading["type"], non_retryable=True
+        )
+
+    async def stored_result(self, guarded: GuardedActivity, record: Record) -> Replay:
+        serializer = self.serializers.of(record)
+        payloads = await serializer.load(self._store, record, record.result or b"")
+        return Replay(payloads[0], serializer, guarded.parameters.result_hint)
+
+    async def holds_result(self, guarded: GuardedActivity, record: Record, result: Any) -> bool:
+        if record.result is None:
+            return False
+        try:
+            stored = await self.stored_result(guarded, record)
+            return canonical(stored.value()) == canonical(result)
+        except StoreUnavailable:
+            raise
+        except Exception:
+            return False
+
+    async def checkpoint(self, record: Record, value: Any) -> Serialized:
+        serializer = self.serializers.of(record)
+        payloads = serializer.converter.to_payloads([value])
+        return await serializer.encode(payloads, _INLINE_CHECKPOINT_BYTES)
+
+    async def checkpoints(self, record: Record) -> Mapping[str, Any]:
+        stored = sending.checkpoints(record)
+        return {name: await self.value(record, inline) for name, inline in stored.items()}
+
+    async def value(self, record: Record, inline: bytes) -> Any:
+        return self.serializers.of(record).decode((await self._load(record, inline))[0])
+
+    async def original(self, guarded: GuardedActivity, record: Record) -> Original:
+        result = (
+            () if record.result is None else ((await self.stored_result(guarded, record)).value(),)
+        )
+        return Original(
+            generation_id(record.id, record.generation),
+            await self.arguments(guarded, record),
+            await self.checkpoints(record),
+            result,
+        )
+
+    async def _load(self, record: Record, inline: bytes) -> Sequence[Payload]:
+        return await self.serializers.of(record).load(self._store, record, inline)
+
+
+def error_type(error: BaseException) -> str:
+    """The name that Temporal would give this error."""
+    declared = error.type if isinstance(error, ApplicationError) else None
+    return storable(declared or type(error).__name__)
+
+
+def _cause(error: Exception) -> str:
+    """Never the message, which may quote the payload."""
+    return "it holds half of a surrogate pair" if "surrogate" in str(error) else error_type(error)
+
+
+def _arguments(
+    guarded: GuardedActivity, serializer: Serializer, payloads: Sequence[Payload]
+) -> tuple[Any, ...]:
+    hints = (*guarded.parameters.hints, *[None] * len(payloads))
+    return guarded.parameters.with_defaults(list(map(serializer.decode, payloads, hints)))
+
+
+def _is_json(payload: Payload) -> bool:
+    return payload.metadata.get("encoding") == b"json/plain"
+
+
+async def _encode_outcome(serializer: Serializer, payloads: Sequence[Payload]) -> Serialized:
+    """Raises `StoreUnavailable` if the codec is down, and its own error if it refuses these."""
+    for pause in _CODEC_PAUSES:
+        try:
+            return await serializer.encode(payloads)
+        except Exception as error:
+            refusal = error
+        try:
+            await serializer.serialize([{}])
+        except Exception as error:
+            raise StoreUnavailable(f"The payload codec is failing ({error_type(error)}).") from None
+        await asyncio.sleep(pause)
+    raise refusal

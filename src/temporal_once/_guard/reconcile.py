@@ -1,0 +1,133 @@
+"""Asks the provider about an unanswered operation, for retries, workflows and the sweeper alike."""
+
+import asyncio
+from typing import Any
+
+from msgspec import Struct
+
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.current import CurrentOperation, current
+from temporal_once._guard.payloads import error_type
+from temporal_once._guard.runtime import Runtime, logger
+from temporal_once._rules import proof
+from temporal_once._rules.answers import Applied, NeedsReview, NotFound, Pending
+from temporal_once._rules.keys import generation_id
+from temporal_once._rules.proof import Answer, AnswerKind
+from temporal_once._rules.record import Record
+from temporal_once._rules.states import UNANSWERED
+from temporal_once._rules.text import storable
+from temporal_once._store.protocol import reread, update
+from temporal_once.errors import Declined, StoreUnavailable
+
+QUERY_TIMEOUT = 60.0
+_WAIT_FOR_A_TURN = 1.0  # the callers come back by themselves after longer pauses
+
+
+class Standing(Struct, frozen=True):
+    """Where an operation stands after one look at it."""
+
+    record: Record
+    resend_until: float | None = None  # on the loop's clock: a resend is safe if it stops by then
+    answer_kind: AnswerKind | None = None
+
+    @property
+    def must_wait(self) -> bool:
+        return self.record.state in UNANSWERED and self.resend_until is None
+
+
+async def reconcile(
+    runtime: Runtime,
+    guarded: GuardedActivity,
+    record: Record,
+    *,
+    may_send: bool,
+    timeout: float = QUERY_TIMEOUT,
+    last_answer: AnswerKind | None = None,
+) -> Standing:
+    """Ask once and store what follows. It never performs an effect.
+
+    `may_send` says whether anyone might still send again, which would make a review premature.
+    """
+    store, policy = runtime.store, guarded.policy
+    began = asyncio.get_running_loop().time()
+    found = await reread(store, record)
+    record = asked = await update(store, found, lambda record: proof.expire(record, policy))
+    if asked.state not in UNANSWERED:
+        return Standing(asked)
+    if asked.state is not found.state:
+        runtime.metrics.doubt(asked.name)
+    answer, bulkhead = None, runtime.bulkheads[guarded.name]
+    if policy.has_query and not await bulkhead.wait_turn(min(timeout, _WAIT_FOR_A_TURN)):
+        answer = Answer(AnswerKind.ERROR)  # the provider is failing, or has asked for a pause
+    elif policy.has_query:
+        answer = heard = await _ask(runtime, guarded, asked, min(timeout, QUERY_TIMEOUT))
+        runtime.metrics.answer(asked.name, heard.kind.value)
+        record = await update(
+            store, asked, lambda record: proof.apply_answer(record, policy, asked, heard)
+        )
+        if record is asked and heard.kind is not last_answer:
+            detail = {"answer": heard.kind.value} | ({"error": heard.error} if heard.error else {})
+            await store.note(asked, "asked", detail)
+    answer_kind = answer.kind if answer else None
+    if record.state not in UNANSWERED:
+        runtime.metrics.settled(asked.name, proof.unsettled_for(asked))
+        logger.info("Operation %s %s is now %s", record.name, record.id, record.state)
+        return Standing(record, answer_kind=answer_kind)
+
+    def resend_for(record: Record) -> float:
+        return proof.resend_for(record, policy, answer) if may_send else 0
+
+    record = await update(
+        store, record, lambda record: proof.escalate(record, policy, answer, resend_for(record) > 0)
+    )
+    window = resend_for(record)
+    return Standing(record, began + window if window > 0 else None, answer_kind)
+
+
+async def _ask(
+    runtime: Runtime, guarded: GuardedActivity, record: Record, timeout: float
+) -> Answer:
+    try:
+        answer = await _run_query(runtime, guarded, record, timeout)
+        match answer:
+            case Applied():
+                return Answer(
+                    AnswerKind.APPLIED, await runtime.payloads.success(record, answer.result)
+                )
+            case Declined():
+                return Answer(AnswerKind.DECLINED, await runtime.payloads.refusal(record, answer))
+            case NotFound():
+                return Answer(AnswerKind.NOT_FOUND)
+            case Pending():
+                return Answer(AnswerKind.PENDING)
+            case NeedsReview():
+                reason = await runtime.payloads.serializers.of(record).serialize(
+                    [storable(answer.reason)]
+                )
+                return Answer(AnswerKind.NEEDS_REVIEW, evidence=reason)
+        problem = f"it returned a {type(answer).__name__}, not an answer such as NotFound()"
+    except StoreUnavailable:
+        raise
+    except Exception as error:
+        problem = error_type(error)  # not its message, which may quote the request
+    logger.warning("The status query of %s %s could not tell: %s", record.name, record.id, problem)
+    return Answer(AnswerKind.ERROR, error=problem)
+
+
+async def _run_query(
+    runtime: Runtime, guarded: GuardedActivity, record: Record, timeout: float
+) -> Any:
+    query, payloads = guarded.query, runtime.payloads
+    if query is None:
+        raise LookupError("its instance is on another worker")
+    args = await payloads.arguments(guarded, record)
+    original = None
+    if guarded.original:
+        undone = await runtime.store.read(guarded.original.id_of(guarded.key(args)))
+        original = await payloads.original(guarded.original, undone) if undone else None
+    id = generation_id(record.id, record.generation)
+    token = current.set(CurrentOperation(id, await payloads.checkpoints(record), original))
+    try:
+        return await runtime.bulkheads[guarded.name].call(query, *args, timeout=timeout)
+    finally:
+        current.reset(token)

@@ -1,0 +1,98 @@
+"""What the parts of a guard share: the store, the leases, and work that outlives its attempt."""
+
+import asyncio
+import contextvars
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Coroutine, Iterator
+from typing import Any, Protocol, TypeVar
+
+from temporal_once._bulkhead import Bulkhead
+from temporal_once._guard.metrics import Metrics
+from temporal_once._guard.payloads import Payloads
+from temporal_once._store.protocol import Store
+
+T = TypeVar("T")
+logger = logging.getLogger("temporal_once")
+
+# A lease is looked at this many times in its length, so it survives a few failed renewals.
+TICKS_PER_LEASE = 6
+_SHUTDOWN_GRACE = 10.0
+
+
+class Leaseholder(Protocol):
+    def renew_if_due(self, now: float, tick: float) -> None: ...
+
+
+class Runtime:
+    loop: asyncio.AbstractEventLoop  # known once the guard is declared
+
+    def __init__(
+        self,
+        store: Store,
+        payloads: Payloads,
+        metrics: Metrics,
+        lease: float,
+        chance: random.Random,
+    ) -> None:
+        self.store = store
+        self.payloads = payloads
+        self.metrics = metrics
+        self.chance = chance
+        self.bulkheads: defaultdict[str, Bulkhead] = defaultdict(Bulkhead)  # by activity
+        self._tick = lease / TICKS_PER_LEASE
+        self._holders: dict[Leaseholder, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks: dict[asyncio.Task[Any], bool] = {}
+
+    def hold(self, holder: Leaseholder) -> None:
+        """One timer serves all leases, so a body that ends quickly never pays for one."""
+        self._holders[holder] = None
+        if self._timer is None:
+            self._schedule_tick()
+
+    def release(self, holder: Leaseholder) -> None:
+        self._holders.pop(holder, None)
+
+    def _schedule_tick(self) -> None:
+        self._timer = self.loop.call_later(
+            self._tick, self._renew_due_leases, context=contextvars.Context()
+        )
+
+    def _renew_due_leases(self) -> None:
+        self._timer = None
+        if self._holders:
+            self._schedule_tick()
+        now = self.loop.time()
+        for holder in tuple(self._holders):
+            holder.renew_if_due(now, self._tick)
+
+    def spawn(self, work: Coroutine[Any, Any, T], *, awaited: bool = False) -> asyncio.Task[T]:
+        """`awaited` says that the caller takes the task's error, which is otherwise logged."""
+        task = self.loop.create_task(work)
+        self._tasks[task] = awaited
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        awaited = self._tasks.pop(task)
+        if not task.cancelled() and (error := task.exception()) and not awaited:
+            logger.error("Storing a lease or an outcome failed with %s", type(error).__name__)
+
+    def pauses(self, first: float = 0.05, longest: float = 5.0) -> Iterator[float]:
+        """Backoff with jitter, so that waiting attempts do not ask in step."""
+        pause = first
+        while True:
+            yield pause * self.chance.uniform(0.5, 1.0)
+            pause = min(pause * 2, longest)
+
+    async def close(self) -> None:
+        """Give outcomes that are not yet stored a moment to get there."""
+        if self._tasks:
+            _, unfinished = await asyncio.wait(self._tasks, timeout=_SHUTDOWN_GRACE)
+            for task in unfinished:
+                task.cancel()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None

@@ -1,0 +1,306 @@
+"""Claims an operation, runs its body under the lease, and records how it ended."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+from temporalio.exceptions import CancelledError
+
+from temporal_once._guard.body import Body
+from temporal_once._guard.call import Call, Request
+from temporal_once._guard.current import NO_CHECKPOINTS, CurrentOperation, current
+from temporal_once._guard.payloads import error_type
+from temporal_once._guard.runtime import Runtime, logger
+from temporal_once._rules import sending
+from temporal_once._rules.keys import generation_id
+from temporal_once._rules.record import Change, Record
+from temporal_once._rules.sending import Outcome, OutcomeKind
+from temporal_once._rules.states import APPLIED, State
+from temporal_once._store.protocol import is_unstorable, reread, update
+from temporal_once.errors import Declined, InvalidRequest, NotSent, StoreUnavailable
+
+# How long an outcome is held while the store or codec is down. After that a query must find it.
+_OUTCOME_PATIENCE = 3600.0
+
+
+class Sent(Struct):
+    """The record after an attempt, and what its body returned or raised."""
+
+    record: Record
+    result: Any
+    error: BaseException | None
+    stored: bool = False  # the record holds this very result
+    harmless: bool = False  # this attempt surely had no effect
+
+
+def claim_for(runtime: Runtime, request: Request, call: Call, record: Record) -> Change:
+    detail = {
+        "workflow_id": call.origin.workflow_id,
+        "run_id": call.run_id,
+        "attempt": call.attempt,
+    }
+    token = runtime.chance.getrandbits(63)
+    policy = request.guarded.policy
+    return sending.claim(record, policy, token, request.blank, detail, request.payloads_for(record))
+
+
+def is_refusal(request: Request, error: BaseException | None) -> bool:
+    return isinstance(error, (Declined, *request.guarded.declaration.declined_on))
+
+
+class Sender:
+    """One send. `stop_by` is when a resend must have stopped, on the loop's clock."""
+
+    __slots__ = (
+        "_call",
+        "_claimed",
+        "_expires",
+        "_interrupted",
+        "_loop",
+        "_overran",
+        "_policy",
+        "_record",
+        "_renewing",
+        "_request",
+        "_running",
+        "_runtime",
+        "_stop_by",
+        "_task",
+        "body",
+    )
+
+    def __init__(
+        self, runtime: Runtime, request: Request, call: Call, stop_by: float = math.inf
+    ) -> None:
+        self._loop = loop = runtime.loop
+        self._runtime = runtime
+        self._request = request
+        self._call = call
+        self._policy = request.guarded.policy
+        self._stop_by = stop_by
+        self._expires = -math.inf
+        self._running = self._renewing = self._interrupted = self._overran = False
+        guarded = request.guarded
+        self.body = Body(loop, guarded.declaration, guarded.in_thread, 0.0, call.is_cancelled)
+
+    async def send(self, record: Record) -> Sent | Record:
+        """Returns the newer record instead if someone else changed it first."""
+        runtime = self._runtime
+        checkpoints = NO_CHECKPOINTS
+        if record.checkpoints:
+            checkpoints = await runtime.payloads.checkpoints(record)
+        claim = claim_for(runtime, self._request, self._call, record)
+        self._claimed = self._record = claim.record
+        # Timed from before asking, so that it ends here no later than it does in the database.
+        self._extend(self._loop.time())
+        try:
+            if not await runtime.store.write(claim):
+                record = await reread(runtime.store, record)
+                if not sending.holds(record, self._claimed.owner):
+                    return record
+        except (StoreUnavailable, asyncio.CancelledError) as error:
+            if is_unstorable(error) and not record.revision:
+                raise InvalidRequest(str(error.args[0])) from None
+            runtime.spawn(self._give_back())
+            raise
+        return await self._run(checkpoints)
+
+    async def _run(self, checkpoints: Mapping[str, Any]) -> Sent:
+        claimed, body = self._claimed, self.body
+        id = generation_id(claimed.id, claimed.generation)
+        operation = CurrentOperation(
+            id, checkpoints, self._request.original, body, self._checkpoint
+        )
+        self._task = asyncio.current_task(self._loop)
+        self._running = True
+        self._runtime.hold(self)
+        cut_off = (
+            None
+            if self._stop_by == math.inf
+            else self._loop.call_at(self._stop_by, self._interrupt)
+        )
+        result = error = None
+        token = current.set(operation)
+        try:
+            result = await self._call.invoke(self._request.args)
+        except GeneratorExit:
+            raise
+        except BaseException as raised:
+            error = raised
+        current.reset(token)
+        body.bar()
+        cancellation = self._cancellation(error) if error or self._interrupted else None
+        if error and body.in_thread and body.started:
+            if not body.thread_outcome.done():
+                self._runtime.spawn(self._outlast_thread())
+                raise error
+            result, error = body.thread_outcome.result()
+        self._stop()
+        if cut_off:
+            cut_off.cancel()
+        sent = await self._report(result, error)
+        if cancellation:
+            raise cancellation
+        return sent
+
+    def _cancellation(self, error: BaseException | None) -> BaseException | None:
+        """The error, if it is one that Temporal must see as it is."""
+        if self._interrupted:
+            ours_alone = self.body.in_thread or (self._task and self._task.uncancel() == 0)
+            if ours_alone:
+                return None
+        if isinstance(error, CancelledError):
+            return error if self._call.is_cancelled() else None
+        return None if isinstance(error, Exception) else error
+
+    async def _outlast_thread(self) -> None:
+        """A thread runs on after its attempt is abandoned. Its lease and outcome still count."""
+        result, error = await asyncio.wrap_future(self.body.thread_outcome)
+        self._stop()
+        await self._record_patiently(result, error)
+
+    def _stop(self) -> None:
+        self._running = False
+        self._overran = self._loop.time() > min(self._expires, self._stop_by)
+        self._runtime.release(self)
+
+    async def _report(self, result: Any, error: BaseException | None) -> Sent:
+        try:
+            return await self._record_outcome(result, error)
+        except asyncio.CancelledError:
+            self._runtime.spawn(self._record_patiently(result, error))
+            raise
+        except StoreUnavailable:
+            recording = self._runtime.spawn(self._record_patiently(result, error))
+        if not self._call.is_cancelled():
+            await asyncio.wait([recording], timeout=max(self._call.deadline - self._loop.time(), 0))
+        sent: Sent | None = recording.result() if recording.done() else None
+        return sent or Sent(self._claimed, result, error)
+
+    async def _record_patiently(self, result: Any, error: BaseException | None) -> Sent | None:
+        give_up = self._loop.time() + _OUTCOME_PATIENCE
+        pauses = self._runtime.pauses()
+        while self._loop.time() < give_up:
+            try:
+                return await self._record_outcome(result, error)
+            except StoreUnavailable as outage:
+                logger.warning("Cannot record operation %s: %s", self._claimed.id, outage.message)
+                if outage.non_retryable:
+                    break
+            await asyncio.sleep(next(pauses))
+        return None
+
+    async def _record_outcome(self, result: Any, error: BaseException | None) -> Sent:
+        runtime, claimed, record = self._runtime, self._claimed, self._record
+        guarded = self._request.guarded
+        if error is None:
+            outcome = await runtime.payloads.success(record, result)
+        elif isinstance(error, NotSent) or not self.body.started:
+            outcome = Outcome(OutcomeKind.NOT_SENT, detail={"error": error_type(error)})
+        elif is_refusal(self._request, error):
+            outcome = await runtime.payloads.refusal(record, error)
+        else:
+            outcome = Outcome(OutcomeKind.UNKNOWN, detail={"error": error_type(error)})
+        if self._overran:  # the rules need the time now, which only a fresh reading has
+            outcome, record = replace(outcome, overran=True), await reread(runtime.store, record)
+        while True:
+            if error is None and record.state in APPLIED:
+                same = await runtime.payloads.holds_result(guarded, record, result)
+                outcome = replace(outcome, same_as_stored=same)
+            change = sending.finish(record, self._policy, claimed, outcome)
+            if change is None or await runtime.store.write(change):
+                break
+            record = await reread(runtime.store, record)
+        if change:
+            record = change.record
+            if record.state is State.IN_DOUBT:
+                runtime.metrics.doubt(record.name)
+                logger.warning("Operation %s %s is in doubt", record.name, record.id)
+        stored = error is None and record.owner == claimed.owner
+        return Sent(
+            record,
+            result,
+            error,
+            stored,
+            outcome.kind in (OutcomeKind.NOT_SENT, OutcomeKind.DECLINED),
+        )
+
+    async def _give_back(self) -> None:
+        """The claim may have committed although it raised. Left alone, it would become a doubt."""
+        store, claimed = self._runtime.store, self._claimed
+        for pause in self._runtime.pauses():
+            await asyncio.sleep(pause)
+            if self._loop.time() > self._expires:
+                return
+            try:
+                record = await store.read(claimed.id)
+                if record and record.revision >= claimed.revision:
+                    if sending.holds(record, claimed.owner):
+                        self._record = record
+                        await self._record_outcome(None, NotSent())
+                    return
+            except StoreUnavailable:
+                continue
+
+    async def _checkpoint(self, name: str, value: Any) -> Any:
+        payloads, claimed = self._runtime.payloads, self._claimed
+        serialized = await payloads.checkpoint(claimed, value)
+        asked_at, renewed = self._loop.time(), False
+
+        def store(record: Record) -> Change | None:
+            nonlocal renewed
+            change = sending.checkpoint(record, self._policy, claimed, name, serialized)
+            renewed = change is not None
+            return change
+
+        self._record = record = await update(self._runtime.store, self._record, store)
+        if renewed:
+            self._extend(asked_at)
+            return await payloads.value(record, serialized.blob or serialized.inline)
+        return await payloads.value(record, sending.checkpoints(record)[name])
+
+    def _extend(self, asked_at: float) -> None:
+        self._expires = max(self._expires, asked_at + self._policy.lease)
+        self.body.start_by = min(self._expires, self._call.deadline, self._stop_by)
+
+    def renew_if_due(self, now: float, tick: float) -> None:
+        left = self._expires - now
+        if left <= tick:
+            self._interrupt()
+        if left <= self._policy.lease * 0.75 and not self._renewing:
+            self._renewing = True
+            self._runtime.spawn(self._renew())
+
+    async def _renew(self) -> None:
+        def renew(record: Record) -> Change | None:
+            return sending.renew(record, self._policy, self._claimed) if self._running else None
+
+        asked_at = self._loop.time()
+        try:
+            record = await update(self._runtime.store, self._record, renew)
+        except StoreUnavailable as outage:
+            logger.warning("Cannot renew operation %s: %s", self._claimed.id, outage.message)
+            return
+        finally:
+            self._renewing = False
+        if not self._running:
+            return
+        self._record = record
+        if sending.holds(record, self._claimed.owner):
+            self._extend(asked_at)
+        else:
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        if not self._running or self._interrupted:
+            return
+        self._interrupted = True
+        self.body.bar()
+        logger.warning("Cancelling operation %s: its lease has ended", self._claimed.id)
+        if self.body.in_thread:
+            self._call.interrupt_thread()
+        elif self._task:
+            self._task.cancel()

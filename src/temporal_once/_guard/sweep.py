@@ -1,0 +1,36 @@
+"""The sweeper's look at one unsettled record. It never performs an effect."""
+
+from collections.abc import Awaitable, Callable
+
+from temporal_once._guard import undo
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.reconcile import reconcile
+from temporal_once._guard.runtime import Runtime
+from temporal_once._rules import closing, proof
+from temporal_once._rules.record import Record
+from temporal_once._rules.states import UNANSWERED, State
+from temporal_once._store.protocol import update
+
+
+async def sweep(
+    runtime: Runtime,
+    guarded: GuardedActivity,
+    record: Record,
+    is_gone: Callable[[str], Awaitable[bool]],
+) -> Record:
+    """`record` is a fresh reading. `is_gone` says whether no run of a workflow id is open."""
+    policy = guarded.policy
+    if record.state is State.RUNNING and proof.stopped_for(record) < 0:
+        return await update(
+            runtime.store, record, lambda record: proof.flag_overdue(record, policy)
+        )
+    if record.state in UNANSWERED:
+        # A workflow may be between two retries, so a dedupe window is left to run out.
+        record = (await reconcile(runtime, guarded, record, may_send=True)).record
+    elif record.state is State.OPEN:
+        gone = await is_gone(record.workflow_id) if record.workflow_id else None
+        if change := closing.void_abandoned(record, policy, workflow_gone=gone):
+            return change.record if await runtime.store.write(change) else record
+    if record.state is State.UNDOING:
+        record = await undo.follow(runtime, policy, record)
+    return record

@@ -1,0 +1,48 @@
+"""An undo's dealings with the operation that it reverses."""
+
+from msgspec.structs import replace
+
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.call import Request
+from temporal_once._guard.runtime import Runtime
+from temporal_once._rules import closing
+from temporal_once._rules.record import Policy, Record
+from temporal_once._rules.states import REFUSED
+from temporal_once._store.protocol import reread, update
+from temporal_once.errors import NothingToUndo
+
+
+def blank_original(request: Request, original: GuardedActivity) -> Record:
+    """Stands in for an original with no record, which must be voided so that it cannot follow."""
+    id = original.id_of(request.key)
+    return replace(request.blank, id=id, name=original.name, request=None, request_size=0)
+
+
+async def close_original(
+    runtime: Runtime, request: Request, policy: Policy, record: Record
+) -> Record:
+    return await update(
+        runtime.store,
+        record,
+        lambda record: closing.close_for_undo(record, policy, request.blank.id),
+    )
+
+
+def require_effect(original: Record) -> None:
+    if original.state in REFUSED:
+        raise NothingToUndo(
+            f"{original.name} {original.id} is {original.state}: it was never applied, and now "
+            "never will be."
+        )
+
+
+async def follow(runtime: Runtime, policy: Policy, original: Record) -> Record:
+    """Mark the original undone, or open its review, as the undo's record demands.
+
+    This is a commit apart from the undo's own. If it is lost, a retry or the sweeper repeats it.
+    """
+    undo = await runtime.store.read(original.undo) if original.undo else None
+    original = await reread(runtime.store, original)
+    return await update(
+        runtime.store, original, lambda record: closing.follow_undo(record, policy, undo)
+    )

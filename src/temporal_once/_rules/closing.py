@@ -1,0 +1,53 @@
+"""Closing an operation to senders: by giving up on it, or by undoing it."""
+
+from temporal_once._rules.proof import flag_overdue, request_review
+from temporal_once._rules.record import Change, Policy, Record, Serialized, move
+from temporal_once._rules.reviews import ReviewKind, ReviewRequest
+from temporal_once._rules.states import REFUSED, State
+from temporal_once.errors import OperationConflict
+
+
+def void(
+    record: Record, policy: Policy, because: str, payloads: tuple[Serialized, ...] = ()
+) -> Change | None:
+    """Close an operation that nobody has applied, so that no straggler can send it."""
+    if record.state is not State.OPEN:
+        return None
+    detail = {"because": because}
+    return move(record, policy, "voided", State.VOIDED, detail=detail, payloads=payloads)
+
+
+def void_abandoned(record: Record, policy: Policy, *, workflow_gone: bool | None) -> Change | None:
+    """Void an `open` record that nobody will send. `workflow_gone` is None without a workflow."""
+    # Whoever reopened an operation, or started it with no workflow, needs time to send it.
+    awaited = workflow_gone is None or not record.sends
+    idle = record.read_at - record.updated_at >= (policy.review_after if awaited else policy.lease)
+    if idle and workflow_gone is not False:
+        return void(record, policy, "abandoned")
+    return flag_overdue(record, policy)
+
+
+def close_for_undo(record: Record, policy: Policy, undo: str) -> Change | None:
+    """Mark the record. From here on `move` turns open into voided, and succeeded into undoing."""
+    if record.undo == undo:
+        return None
+    if record.undo:
+        raise OperationConflict(
+            f"{record.name} {record.id} already has the undo {record.undo}, and an operation is "
+            "undone once at most. Call that undo, or settle its review."
+        )
+    return move(
+        record, policy, "closed_by_undo", record.state, {"undo": undo}, detail={"undo": undo}
+    )
+
+
+def follow_undo(record: Record, policy: Policy, undo: Record | None) -> Change | None:
+    """Bring an `undoing` record into line with the record of its undo."""
+    if record.state is not State.UNDOING:
+        return None
+    if undo and undo.state is State.SUCCEEDED:
+        return move(record, policy, "undone", State.UNDONE, detail={"undo": undo.id})
+    if undo and undo.state in REFUSED:
+        summary = f"The effect still stands: its undo, {undo.name} {undo.id}, was {undo.state}."
+        return request_review(record, policy, ReviewRequest(ReviewKind.UNDO_FAILED, summary))
+    return flag_overdue(record, policy)

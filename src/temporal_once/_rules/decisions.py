@@ -1,0 +1,105 @@
+"""What a person may decide about an operation. A decision binds to the revision that they saw."""
+
+import math
+
+from msgspec.structs import replace
+
+from temporal_once._rules.keys import generation_id
+from temporal_once._rules.proof import release, stopped_for
+from temporal_once._rules.record import Change, Policy, Record, move
+from temporal_once._rules.reviews import ReviewKind, Signature
+from temporal_once._rules.sending import Outcome, conclude
+from temporal_once._rules.states import REFUSED, UNANSWERED, State
+from temporal_once._rules.text import is_storable
+from temporal_once.errors import DecisionRefused
+
+MAX_SIGNATURE_CHARACTERS = 2_000
+
+
+def sign(by: str, reason: str) -> Signature:
+    if not by.strip() or not reason.strip():
+        raise DecisionRefused("A decision needs the name of who made it, and a reason.")
+    if len(by + reason) > MAX_SIGNATURE_CHARACTERS or not is_storable(by + reason):
+        raise DecisionRefused(
+            f"A name and reason must be text of at most {MAX_SIGNATURE_CHARACTERS} characters."
+        )
+    return Signature(by.strip(), reason.strip())
+
+
+def signed(change: Change, signature: Signature) -> Change:
+    detail = {**(change.detail or {}), "by": signature.by, "reason": signature.reason}
+    return replace(change, detail=detail, signature=signature, wakes=True)
+
+
+def stale(record: Record) -> DecisionRefused:
+    return DecisionRefused(
+        f"{record.name} {record.id} has changed since you looked at it. Look again, then decide."
+    )
+
+
+def applied(record: Record, policy: Policy, kind: ReviewKind, outcome: Outcome) -> Change:
+    """The effect happened, with this result. For a review of a stuck undo: the undo happened."""
+    if record.state is State.UNDOING and kind.handling.awaits_outcome:
+        return move(record, policy, "resolved_undone", State.UNDONE)
+    if record.state not in (State.OPEN, *UNANSWERED, *kind.handling.corrects):
+        raise _only_acknowledge(record)
+    if outcome.undeliverable:
+        raise DecisionRefused(f"{outcome.undeliverable} Give another result.")
+    change = conclude(record, policy, "resolved_applied", outcome)
+    return replace(change, closes=(*change.closes, kind))
+
+
+def not_applied(record: Record, policy: Policy, kind: ReviewKind) -> Change:
+    """Nothing happened, so the operation may be sent again."""
+    if record.state not in UNANSWERED:
+        raise _only_acknowledge(record)
+    wait = (policy.absent_after or 0) - stopped_for(record)
+    if wait > 0:
+        raise DecisionRefused(
+            f"A request for {record.name} {record.id} may still be on its way to the provider. "
+            f"Check the provider again in {math.ceil(wait)} s, then decide."
+        )
+    change = release(record, policy, "resolved_not_applied")
+    return replace(change, closes=(*change.closes, kind))
+
+
+def acknowledged(record: Record, policy: Policy, kind: ReviewKind) -> Change:
+    """A person has seen the review and dealt with it outside the store."""
+    if record.state in UNANSWERED and kind.handling.awaits_outcome:
+        raise DecisionRefused(
+            f"{record.name} {record.id} is {record.state}, and would wait unseen without this "
+            "review. Resolve it as applied or as not applied."
+        )
+    change = move(record, policy, "acknowledged", record.state, detail={"kind": kind.value})
+    return replace(change, closes=(kind,))
+
+
+def reopened(record: Record, policy: Policy) -> Change:
+    """Start a new generation, with a new id, of an operation that was refused or voided."""
+    if record.undo:
+        raise DecisionRefused(f"An undo has closed {record.name} {record.id}. Use a new key.")
+    if record.state not in REFUSED:
+        raise DecisionRefused(
+            f"{record.name} {record.id} is {record.state}. Only a declined or voided operation "
+            "can be reopened."
+        )
+    generation = record.generation + 1
+    fields = {
+        "generation": generation,
+        "sends": 0,
+        "owner": None,
+        "witnessed": False,
+        "may_resend": True,
+        "result": None,
+        "result_size": 0,
+        "checkpoints": None,
+    }
+    detail = {"generation": generation, "id": generation_id(record.id, generation)}
+    return move(record, policy, "reopened", State.OPEN, fields, detail=detail)
+
+
+def _only_acknowledge(record: Record) -> DecisionRefused:
+    return DecisionRefused(
+        f"{record.name} {record.id} is {record.state}, which this decision would not change. "
+        "Put things right at the provider, then acknowledge the review."
+    )

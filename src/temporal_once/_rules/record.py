@@ -1,0 +1,133 @@
+"""An operation's record, and the changes that rules propose to it.
+
+Times are seconds on the database's clock. Rules read them from a record and propose durations; the
+store turns those into times when it writes.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from temporal_once._rules.reviews import WAITING_REVIEWS, ReviewKind, ReviewRequest, Signature
+from temporal_once._rules.states import SETTLED, UNANSWERED, State
+
+
+class Policy(Struct, frozen=True, kw_only=True):
+    """What an operation's declaration tells the rules, in seconds."""
+
+    lease: float
+    review_after: float
+    has_query: bool = False
+    absent_after: float | None = None
+    dedupes_for: float | None = None
+    resend_blind: bool = False
+    retention: float | None = None
+
+
+class Definition(Struct, frozen=True):
+    """What the store remembers of a declaration, for those who do not have its code."""
+
+    name: str
+    key_fields: tuple[str, ...]
+    policy: Policy
+    guarded_for: float = 0.0  # seconds since any worker first guarded this name
+
+
+class Record(Struct, frozen=True, gc=False):
+    """One operation. At revision 0 it stands for "no record", which is the same as `open`."""
+
+    id: str
+    name: str
+    key: str  # JSON: each key field's name and value
+    namespace: str
+    task_queue: str
+    workflow_id: str | None
+    context: str  # JSON: the serialisation context that all its payloads are serialized in
+    request: bytes | None = None
+    request_size: int = 0
+    state: State = State.OPEN
+    revision: int = 0
+    generation: int = 1
+    sends: int = 0
+    owner: int | None = None  # the lease's token, kept after its holder has reported back
+    doubt: bool = False  # a send before the current one is unanswered
+    witnessed: bool = False  # there are signs of an effect, so "not found" is not believed
+    may_resend: bool = True
+    review: str | None = None  # the kind of the latest review that waits for an outcome
+    undo: str | None = None  # the id of the undo that closed it to senders
+    result: bytes | None = None  # the serialized result, or the serialized refusal
+    result_size: int = 0
+    checkpoints: bytes | None = None
+    created_at: float = 0.0
+    updated_at: float = 0.0
+    claimed_at: float | None = None  # the generation's first claim
+    stops_at: float | None = None  # when the last sender stopped, or its lease expires
+    read_at: float = 0.0
+
+
+class Serialized(Struct, frozen=True, gc=False):
+    """Payloads after the user's codec. A large one is a reference in `inline`, and a `blob`."""
+
+    inline: bytes
+    size: int
+    blob: bytes | None = None
+
+
+class Change(Struct, frozen=True, gc=False):
+    """A record's next revision, and all that must commit with it."""
+
+    record: Record
+    event: str | None  # the journal's word for it; a renewed lease is not journalled
+    detail: dict[str, Any] | None = None
+    stops_in: float | None = None  # None leaves `stops_at` as it is
+    check_in: float | None = None  # when the sweeper should look; None once settled
+    purge_in: float | None = None
+    payloads: tuple[Serialized, ...] = ()  # what the record newly refers to
+    evidence: Serialized | None = None  # kept on the journal row
+    opens: tuple[ReviewRequest, ...] = ()
+    closes: tuple[ReviewKind, ...] = ()
+    wakes: bool = False
+    signature: Signature | None = None
+
+
+def move(
+    record: Record,
+    policy: Policy,
+    event: str | None,
+    state: State,
+    fields: dict[str, Any] | None = None,
+    *,
+    detail: dict[str, Any] | None = None,
+    stops_in: float | None = None,
+    payloads: tuple[Serialized, ...] = (),
+    evidence: Serialized | None = None,
+    opens: tuple[ReviewRequest, ...] = (),
+) -> Change:
+    """Take a record to `state`, with the consequences that every transition shares."""
+    after = replace(record, state=state, revision=record.revision + 1, **(fields or {}))
+    if after.undo and state in (State.OPEN, State.SUCCEEDED):
+        # An undo is waiting, so there must be no moment at which a sender or a replay gets in.
+        state = State.VOIDED if state is State.OPEN else State.UNDOING
+        after = replace(after, state=state)
+    answered = state is not record.state and state not in UNANSWERED
+    closes: tuple[ReviewKind, ...] = ()
+    if answered and record.review:
+        closes, after = WAITING_REVIEWS, replace(after, review=None)
+    for review in opens:
+        if review.kind.handling.awaits_outcome:
+            after = replace(after, review=review.kind.value)
+    settled = state in SETTLED
+    return Change(
+        after,
+        event,
+        detail,
+        stops_in,
+        None if settled else policy.lease,
+        policy.retention if settled else None,
+        payloads,
+        evidence,
+        opens,
+        closes,
+        answered and (record.doubt or bool(closes)),
+    )

@@ -1,0 +1,80 @@
+"""A store that lives in one process, for unit tests and the simulator. It is not durable."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from msgspec.structs import replace
+
+from temporal_once._rules.record import Change, Definition, Record
+from temporal_once._rules.reviews import ReviewKind, ReviewRequest
+from temporal_once.errors import ConfigurationError
+
+
+class JournalEntry(NamedTuple):
+    operation: str
+    at: float
+    event: str
+    state: str
+    detail: dict[str, Any]
+
+
+class MemoryStore:
+    """Implements `Store`, and is held to the same contract tests as the SQL store."""
+
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        self.clock = clock
+        self.records: dict[str, Record] = {}
+        self.journal: list[JournalEntry] = []
+        self.open_reviews: dict[tuple[str, ReviewKind], ReviewRequest] = {}
+        self._blobs: dict[tuple[str, bytes], bytes] = {}
+        self._definitions: dict[str, tuple[Definition, float]] = {}
+
+    async def read(self, id: str) -> Record | None:
+        record = self.records.get(id)
+        return record and replace(record, read_at=self.clock())
+
+    async def write(self, change: Change) -> bool:
+        new, now = change.record, self.clock()
+        old = self.records.get(new.id)
+        if (old.revision if old else 0) != new.revision - 1:
+            return False
+        old = old or replace(new, created_at=now, claimed_at=None, stops_at=None)
+        self.records[new.id] = replace(
+            new,
+            created_at=old.created_at,
+            updated_at=now,
+            claimed_at=(now if old.claimed_at is None else old.claimed_at) if new.sends else None,
+            stops_at=old.stops_at if change.stops_in is None else now + change.stops_in,
+        )
+        if change.event:
+            self.journal.append(
+                JournalEntry(new.id, now, change.event, new.state, change.detail or {})
+            )
+        for payload in (*change.payloads, change.evidence):
+            if payload and payload.blob:
+                self._blobs[new.id, payload.inline] = payload.blob
+        for kind in change.closes:
+            self.open_reviews.pop((new.id, kind), None)
+        for review in change.opens:
+            self.open_reviews[new.id, review.kind] = review
+        return True
+
+    async def note(self, record: Record, event: str, detail: dict[str, Any]) -> None:
+        self.journal.append(JournalEntry(record.id, self.clock(), event, record.state, detail))
+
+    async def blob(self, id: str, reference: bytes) -> bytes:
+        return self._blobs[id, reference]
+
+    async def declare(self, declared: Sequence[Definition]) -> dict[str, Definition]:
+        now = self.clock()
+        for definition in declared:
+            first, since = self._definitions.get(definition.name, (definition, now))
+            self._definitions[definition.name] = replace(first, policy=definition.policy), since
+        return {
+            name: replace(definition, guarded_for=now - since)
+            for name, (definition, since) in self._definitions.items()
+        }
+
+    def transaction(self, **_: object) -> NoReturn:
+        raise ConfigurationError("A transactional activity needs a database. Pass `database=`.")

@@ -1,0 +1,80 @@
+"""What the guard needs of a store."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Protocol
+
+from temporal_once._rules.record import Change, Definition, Record
+from temporal_once.errors import StoreUnavailable
+
+
+class Transaction(Protocol):
+    """A transaction that an operation's record shares with its activity's own statements."""
+
+    @property
+    def connection(self) -> Any:
+        """SQLAlchemy's connection, once `claim` has returned."""
+
+    async def claim(self, change: Change) -> bool:
+        """Begin afresh, dropping any earlier work, and write the claim. False if it lost."""
+
+    async def commit(self, change: Change) -> bool:
+        """Write the outcome and commit. False, with nothing committed, if the claim is gone."""
+
+    async def close(self) -> None:
+        """Roll back what is not committed."""
+
+
+class Store(Protocol):
+    """Each call may raise `StoreUnavailable`, and a write that raised may still have committed."""
+
+    def read(self, id: str) -> Awaitable[Record | None]:
+        """The record as of some moment after this call began."""
+
+    def write(self, change: Change) -> Awaitable[bool]:
+        """Commit the change durably if the record is at the revision before it.
+
+        Revision 1 is an insert. False means "read again": it does not prove that the change lost,
+        since a write whose acknowledgement went missing is repeated.
+        """
+
+    async def note(self, record: Record, event: str, detail: dict[str, Any]) -> None:
+        """Add to the journal without changing the record."""
+
+    async def blob(self, id: str, reference: bytes) -> bytes:
+        """A large payload that the operation's record or journal refers to."""
+
+    async def declare(self, declared: Sequence[Definition]) -> dict[str, Definition]:
+        """Store today's policies, and return each name's definition as first declared."""
+
+    def transaction(
+        self, *, sync: bool, deadline: float, is_cancelled: Callable[[], bool]
+    ) -> Transaction:
+        """For an attempt that must end by `deadline`, on the loop's clock. It connects lazily.
+
+        Raises `ConfigurationError` if the store has no connections of that kind.
+        """
+
+
+def is_unstorable(error: BaseException) -> bool:
+    """Whether the database refused the data itself, so that trying again cannot help."""
+    return isinstance(error, StoreUnavailable) and error.non_retryable
+
+
+async def update(store: Store, record: Record, rule: Callable[[Record], Change | None]) -> Record:
+    """Apply a rule, again on a fresh reading if another writer came first. Returns the outcome."""
+    while (change := rule(record)) is not None:
+        if await store.write(change):
+            return change.record
+        record = await reread(store, record)
+    return record
+
+
+async def reread(store: Store, record: Record) -> Record:
+    """The latest reading. A record that was never written stands for itself."""
+    found = await store.read(record.id)
+    if found is None and record.revision:
+        raise StoreUnavailable(
+            f"The record of {record.name} {record.id} vanished while in use. Its retention is too "
+            "short, or the database was restored from a backup."
+        )
+    return found or record

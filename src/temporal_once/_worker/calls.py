@@ -1,0 +1,45 @@
+"""From Temporal's view of an activity attempt to the guard's."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from temporalio import activity
+
+from temporal_once import _sdk
+from temporal_once._guard.call import Call
+from temporal_once._store.serialization import Origin
+
+
+def origin_of(info: activity.Info) -> Origin:
+    return Origin(
+        info.namespace,
+        info.activity_id,
+        info.activity_type,
+        info.task_queue,
+        info.workflow_id,
+        info.workflow_type,
+        info.is_local,
+    )
+
+
+def call_of(args: Sequence[Any], invoke: Callable[[Sequence[Any]], Awaitable[Any]]) -> Call:
+    """The attempt that the current activity context describes."""
+    info = activity.info()
+    # Only durations are taken from the server: its clock and the worker's may differ.
+    age = (info.started_time - info.scheduled_time).total_seconds()
+    left = info.start_to_close_timeout.total_seconds() if info.start_to_close_timeout else math.inf
+    if info.schedule_to_close_timeout:
+        left = min(left, info.schedule_to_close_timeout.total_seconds() - age)
+    return Call(
+        origin_of(info),
+        args,
+        invoke,
+        asyncio.get_running_loop().time() + left,
+        info.attempt,
+        info.workflow_run_id,
+        age,
+        (info.retry_policy and info.retry_policy.non_retryable_error_types) or (),
+        *_sdk.cancellation(),
+    )

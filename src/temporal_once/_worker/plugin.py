@@ -1,0 +1,106 @@
+"""The plugin that users add to a client or a worker."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextlib import AsyncExitStack
+from datetime import timedelta
+
+from temporalio.contrib.pydantic import PydanticPayloadConverter
+from temporalio.converter import DataConverter, DefaultPayloadConverter
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from temporal_once._guard.declaration import require_duration
+from temporal_once._guard.guard import DEFAULT_LEASE
+from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT
+from temporal_once._store.database import DatabaseLike
+from temporal_once._worker.service import Options, Service, SharedStore, fail_without_hanging
+from temporal_once._worker.sources import check_sources
+from temporal_once.errors import ConfigurationError
+from temporal_once.inbox.sources import Source
+
+
+class OncePlugin(SimplePlugin):
+    """Guards the worker's `@guarded` activities. Add it to the client or to the worker.
+
+    Args:
+        database: `sqlite:///once.db`, `postgresql://...`, or a SQLAlchemy engine, sync or async.
+        lease: How long a sender that has gone silent is still taken to be sending.
+        sweep_every: How often the sweeper runs. None leaves abandoned operations unsettled.
+        shares_with: Other Temporal namespaces whose operations are the same business operations.
+        max_result_bytes: Your Temporal server's payload limit.
+        sources: The providers whose notifications this worker verifies and delivers.
+    """
+
+    def __init__(
+        self,
+        database: DatabaseLike,
+        *,
+        lease: timedelta = DEFAULT_LEASE,
+        sweep_every: timedelta | None = timedelta(minutes=1),
+        shares_with: Collection[str] = (),
+        max_result_bytes: int = TEMPORAL_PAYLOAD_LIMIT,
+        sources: Iterable[Source] | None = None,
+    ) -> None:
+        super().__init__(
+            "temporal_once.OncePlugin",
+            data_converter=_with_pydantic,
+            workflow_runner=_passing_through,
+        )
+        require_duration("lease", lease)
+        if sweep_every is not None and not (
+            isinstance(sweep_every, timedelta) and sweep_every.total_seconds() >= 1
+        ):
+            raise ConfigurationError(
+                "`sweep_every` must be a timedelta of a second or more, or None."
+            )
+        if isinstance(shares_with, str):
+            raise ConfigurationError(f"`shares_with` takes a list: [{shares_with!r}].")
+        if not isinstance(max_result_bytes, int) or max_result_bytes < 1:
+            raise ConfigurationError(
+                f"`max_result_bytes` must be a positive int, not {max_result_bytes!r}. Give your "
+                "Temporal server's payload limit."
+            )
+        self._store = SharedStore(database, lease)
+        self._options = Options(
+            lease, sweep_every, shares_with, max_result_bytes, check_sources(sources or ())
+        )
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        if _service_of(config):
+            raise ConfigurationError("Add OncePlugin to the client or to the worker, not to both.")
+        config = super().configure_worker(config)
+        Service.install(config, self._store, self._options)
+        return config
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        async with AsyncExitStack() as stack:
+            if service := _service_of(worker.config(active_config=True)):
+                try:
+                    await stack.enter_async_context(service.running(worker))
+                except Exception:
+                    await fail_without_hanging(worker, next)
+                    raise
+            await next(worker)
+
+
+def _service_of(config: WorkerConfig) -> Service | None:
+    services = [found for found in config.get("interceptors", ()) if isinstance(found, Service)]
+    return services[0] if services else None
+
+
+def _with_pydantic(converter: DataConverter | None) -> DataConverter:
+    """Only Temporal's default payload converter is replaced. A codec always stays."""
+    converter = converter or DataConverter.default
+    if converter.payload_converter_class is not DefaultPayloadConverter:
+        return converter
+    return dataclasses.replace(converter, payload_converter_class=PydanticPayloadConverter)
+
+
+def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    runner = runner or SandboxedWorkflowRunner()
+    if not isinstance(runner, SandboxedWorkflowRunner):
+        return runner
+    restrictions = runner.restrictions.with_passthrough_modules("temporal_once")
+    return dataclasses.replace(runner, restrictions=restrictions)

@@ -1,0 +1,217 @@
+"""Settles operations that no workflow is looking after, and purges expired records."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+
+from sqlalchemy import ColumnElement
+from temporalio import activity, workflow
+from temporalio.client import (
+    Client,
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleAlreadyRunningError,
+    ScheduleIntervalSpec,
+    SchedulePolicy,
+    ScheduleSpec,
+    ScheduleUpdate,
+    ScheduleUpdateInput,
+    WorkflowExecutionStatus,
+)
+from temporalio.common import RetryPolicy
+from temporalio.service import RPCError, RPCStatusCode
+
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.guard import Guard
+from temporal_once._guard.payloads import error_type
+from temporal_once._guard.runtime import logger
+from temporal_once._guard.sweep import sweep
+from temporal_once._rules import proof
+from temporal_once._rules.messages import HEARTBEAT_TIMEOUT
+from temporal_once._rules.record import Record
+from temporal_once._store import definitions, housekeeping
+from temporal_once._store.protocol import update
+from temporal_once._store.store import SqlStore
+from temporal_once._worker.inner import heartbeating
+from temporal_once.errors import StoreUnavailable
+
+SWEEP = "temporal_once.sweep"
+_PAGE = 200
+_QUERIES_AT_ONCE = 8  # for each kind of operation, and so for each provider
+_SECONDS_PER_ACTIVITY = 20.0
+_ACTIVITIES_PER_RUN = 200  # keeps a run's history small; the next run goes on
+_CLOSED = (
+    WorkflowExecutionStatus.COMPLETED,
+    WorkflowExecutionStatus.FAILED,
+    WorkflowExecutionStatus.CANCELED,
+    WorkflowExecutionStatus.TERMINATED,
+    WorkflowExecutionStatus.TIMED_OUT,
+)
+
+
+def schedule_id(task_queue: str) -> str:
+    return f"temporal-once-sweeper/{task_queue}"
+
+
+def sweeper_queue(task_queue: str) -> str:
+    """A queue of its own: on the user's, a worker could take tasks of a kind it does not run."""
+    return f"{task_queue}.sweeper"
+
+
+@workflow.defn(name="temporal_once.Sweeper", sandboxed=False)
+class SweeperWorkflow:
+    @workflow.run
+    async def run(self) -> None:
+        for _ in range(_ACTIVITIES_PER_RUN):
+            more = await workflow.execute_activity(
+                SWEEP,
+                start_to_close_timeout=timedelta(minutes=5),
+                heartbeat_timeout=HEARTBEAT_TIMEOUT,
+                retry_policy=RetryPolicy(maximum_attempts=3),
+            )
+            if not more:
+                return
+
+
+class Sweeper:
+    def __init__(
+        self,
+        guard: Guard,
+        store: SqlStore,
+        client: Client,
+        task_queue: str,
+        guarded_activities: Sequence[GuardedActivity],
+        every: timedelta,
+    ) -> None:
+        self._runtime = guard.runtime
+        self._database = store.database
+        self._filer = store.filer
+        self._client = client
+        self._task_queue = task_queue
+        self._guarded_activities = {guarded.name: guarded for guarded in guarded_activities}
+        self._every = every
+
+    @activity.defn(name=SWEEP)
+    async def sweep_activity(self) -> bool:
+        return await heartbeating(self.sweep())
+
+    async def sweep(self) -> bool:
+        """Work for a while, and say whether more is due."""
+        stop_at = time.monotonic() + _SECONDS_PER_ACTIVITY
+        self._filer.file_soon()  # what a dead worker left
+        # Each kind at its own pace, so that a provider which hangs holds up only its own.
+        kinds = (
+            self._sweep_kind(guarded, stop_at) for guarded in self._guarded_activities.values()
+        )
+        more = await asyncio.gather(*kinds, self._purge(stop_at), self._flag_neglected())
+        return any(more)
+
+    async def keep_gauges_current(self) -> None:
+        """In every worker: one that missed a sweep would go on serving its old values."""
+        while True:
+            with suppress(StoreUnavailable):
+                backlog = await self._database.read(housekeeping.backlog)
+                for field, value in backlog._asdict().items():
+                    self._runtime.metrics.gauge("in_doubt" if field == "doubts" else field, value)
+            await asyncio.sleep(self._every.total_seconds())
+
+    async def _take(self, which: ColumnElement[bool], longest_pause: float) -> list[Record]:
+        # Half the interval: a record put off by a whole one would just miss the next run.
+        shortest_pause = self._every.total_seconds() / 2
+        return await self._database.write(
+            lambda c: housekeeping.take_due(
+                c, which, _PAGE, shortest_pause, max(longest_pause, shortest_pause)
+            )
+        )
+
+    async def _sweep_kind(self, guarded: GuardedActivity, stop_at: float) -> bool:
+        ours = housekeeping.served_by(self._client.namespace, self._task_queue, guarded.name)
+        longest_pause = min(proof.LONGEST_PAUSE, guarded.policy.review_after / 4)
+
+        async def work(page: list[Record]) -> None:
+            while page and time.monotonic() < stop_at:
+                record = page.pop()
+                try:
+                    await sweep(self._runtime, guarded, record, self._is_gone)
+                except Exception as error:
+                    logger.warning("Cannot sweep operation %s: %s", record.id, error_type(error))
+
+        while time.monotonic() < stop_at:
+            page = await self._take(ours, longest_pause)
+            full = len(page) == _PAGE
+            await asyncio.gather(*(work(page) for _ in range(_QUERIES_AT_ONCE)))
+            if page:  # out of time: those not looked at keep their turn
+                await self._database.write(partial(housekeeping.put_back, records=page))
+            elif not full:
+                return False
+        return True
+
+    async def _is_gone(self, workflow_id: str) -> bool:
+        try:
+            status = (await self._client.get_workflow_handle(workflow_id).describe()).status
+        except RPCError as error:
+            if error.status is RPCStatusCode.NOT_FOUND:
+                return True
+            raise
+        return status in _CLOSED
+
+    async def _purge(self, stop_at: float) -> bool:
+        while await self._database.write(housekeeping.purge) == housekeeping.PURGE_BATCH:
+            if time.monotonic() > stop_at:
+                return True
+        return False
+
+    async def _flag_neglected(self) -> bool:
+        """Records whose task queue has lost its workers would otherwise wait unseen."""
+        page = await self._take(housekeeping.neglected(proof.LONGEST_PAUSE), proof.LONGEST_PAUSE)
+        known = await self._database.read(definitions.load) if page else {}
+        await asyncio.gather(
+            *(
+                update(
+                    self._runtime.store,
+                    record,
+                    partial(proof.flag_overdue, policy=known[record.name].policy),
+                )
+                for record in page
+                if record.name in known
+            )
+        )
+        return len(page) == _PAGE
+
+    async def keep_scheduled(self) -> None:
+        """Create the schedule. Any number of workers may do so at once."""
+        for pause in self._runtime.pauses(1.0, 300.0):
+            try:
+                return await self._schedule()
+            except RPCError as error:
+                logger.warning("The sweeper of %s has no schedule: %s", self._task_queue, error)
+                if error.status is RPCStatusCode.UNIMPLEMENTED:  # the time-skipping test server
+                    return None
+            await asyncio.sleep(pause)
+        return None
+
+    async def _schedule(self) -> None:
+        id = schedule_id(self._task_queue)
+        spec = ScheduleSpec(intervals=[ScheduleIntervalSpec(every=self._every)])
+        action = ScheduleActionStartWorkflow(
+            SweeperWorkflow.run,
+            id=id,
+            task_queue=sweeper_queue(self._task_queue),
+            execution_timeout=timedelta(hours=2),
+        )
+        # One run covers all that were missed, so there is nothing to catch up on.
+        policy = SchedulePolicy(catchup_window=timedelta(seconds=10))
+
+        def retime(current: ScheduleUpdateInput) -> ScheduleUpdate | None:
+            schedule = current.description.schedule
+            if [interval.every for interval in schedule.spec.intervals] == [self._every]:
+                return None
+            return ScheduleUpdate(Schedule(action, spec, policy, schedule.state))
+
+        try:
+            await self._client.create_schedule(id, Schedule(action, spec, policy))
+        except ScheduleAlreadyRunningError:
+            await self._client.get_schedule_handle(id).update(retime)

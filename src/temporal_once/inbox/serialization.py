@@ -1,0 +1,91 @@
+"""Notification data on its way into the database and out again, through the user's codec."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from hashlib import blake2b
+from secrets import token_hex
+from typing import Any
+
+import msgspec
+from temporalio.converter import DataConverter, WorkflowSerializationContext
+
+from temporal_once._rules.meaning import canonical
+from temporal_once._rules.messages import SubjectState
+from temporal_once._store import inbox_ledger
+from temporal_once._store.database import Database
+from temporal_once._store.inbox_views import Subject
+from temporal_once._store.serialization import Serializer
+from temporal_once.errors import ConfigurationError
+
+NO_WORKFLOW = "temporal-once/inbox"  # the context of what belongs to no one workflow
+Digest = Callable[[str, int | None, str, Any], str]
+
+
+class DataSerializer:
+    """The data starts with its context, so whoever has the codec can read it. None is empty."""
+
+    def __init__(self, data_converter: DataConverter, namespace: str) -> None:
+        self.namespace = namespace
+        self._data_converter = data_converter
+        self._sealer = lru_cache(maxsize=1024)(self._sealer_for)
+        self._key: bytes | None = None
+
+    async def serialize(self, data: Any, workflow_id: str | None) -> bytes:
+        if data is None:
+            return b""
+        context = self.namespace, workflow_id or NO_WORKFLOW
+        serializer = self._sealer(*context)
+        serialized = await serializer.serialize([data])
+        is_encoded = serializer.codec is not None
+        return msgspec.msgpack.encode((*context, is_encoded, serialized.blob or serialized.inline))
+
+    async def deserialize(self, serialized: bytes) -> Any:
+        if not serialized:
+            return None
+        namespace, workflow_id, is_encoded, payloads = msgspec.msgpack.decode(serialized)
+        serializer = self._sealer(namespace, workflow_id)
+        if not is_encoded:  # stored before there was a codec
+            serializer = Serializer(serializer.converter, None)
+        try:
+            return serializer.decode((await serializer.deserialize(payloads))[0])
+        except Exception as error:
+            raise ConfigurationError(
+                f"The inbox's data cannot be decoded ({type(error).__name__}). Use the workers' "
+                "payload codec: data_converter= in Python, --codec on the command line."
+            ) from error
+
+    async def state_of(self, found: Subject) -> SubjectState:
+        return SubjectState(
+            found.source,
+            found.subject,
+            found.state,
+            found.version,
+            await self.deserialize(found.serialized),
+            found.awaiting_verification,
+            found.sequence,
+        )
+
+    async def digester(self, database: Database) -> Digest:
+        """A keyed hash of content. With a bare one, a reader could test guesses at the data."""
+        key = self._key = self._key or await self._load_key(database)
+
+        def digest(subject: str, version: int | None, state: str, data: Any) -> str:
+            content = f"{len(subject)}:{subject}{version}:{len(state)}:{state}{canonical(data)}"
+            return blake2b(content.encode(), key=key, digest_size=16).hexdigest()
+
+        return digest
+
+    async def _load_key(self, database: Database) -> bytes:
+        proposal = await self.serialize(token_hex(32), None)
+        stored = await database.write(lambda c: inbox_ledger.first_digest_key(c, proposal))
+        key = await self.deserialize(stored)
+        if self._data_converter.payload_codec and stored != proposal:
+            # The codec, or its own key, may be newer than this key's seal.
+            serialized = await self.serialize(key, None)
+            await database.write(lambda c: inbox_ledger.reseal_digest_key(c, serialized))
+        return bytes.fromhex(key)
+
+    def _sealer_for(self, namespace: str, workflow_id: str) -> Serializer:
+        context = WorkflowSerializationContext(namespace, workflow_id)
+        converter = self._data_converter.with_context(context)
+        return Serializer(converter.payload_converter, converter.payload_codec)
