@@ -27,7 +27,7 @@ from activities import database
 from activities.abandoned import settle_abandoned_orders
 from activities.mail import Mail
 from activities.notifications import CARRIER, sandbox_source
-from activities.orders import accept_order, seal_fate
+from activities.orders import accept_order, decide_to_ship_or_cancel
 from activities.payments import Payments
 from activities.provider import Provider
 from activities.returns import Returns
@@ -79,7 +79,13 @@ def activities(
     payments = payment_provider(settings, sandbox)
     shipping, tickets, returns = Shipping(sandbox), Tickets(sandbox, engine), Returns(engine)
     return [
-        *(accept_order, seal_fate, reserve_stock, release_stock, settle_abandoned_orders),
+        *(
+            accept_order,
+            decide_to_ship_or_cancel,
+            reserve_stock,
+            release_stock,
+            settle_abandoned_orders,
+        ),
         *(payments.authorise_payment, payments.void_authorisation),
         *(payments.capture_payment, payments.refund_payment, payments.refund_return),
         *(shipping.buy_label, shipping.cancel_label, shipping.dispatch_parcel),

@@ -27,7 +27,7 @@ class CalledOff(Model):
     reason: str
 
 
-class Fate(ParcelId):
+class ShippingDecision(ParcelId):
     outcome: Paid | CalledOff
 
 
@@ -43,7 +43,7 @@ async def accept_order(order: Order) -> list[Goods]:
 
 
 @guarded(key=PARCEL_KEY, ignore="outcome", transactional=True)
-@activity.defn
-async def seal_fate(proposal: Fate) -> Fate:
-    """Return the first fate ever proposed for the parcel: the point of no return, either way."""
+@activity.defn(name="seal_fate")  # the name that records and histories hold
+async def decide_to_ship_or_cancel(proposal: ShippingDecision) -> ShippingDecision:
+    """Return the first decision ever proposed for the parcel: its point of no return."""
     return proposal

@@ -16,14 +16,15 @@ from functools import partial
 
 import click
 import httpx
-from sqlalchemy import Engine, text
+from sqlalchemy import text
 from temporalio.api.common.v1 import Payloads
 from temporalio.converter import DataConverter
 
 from temporal_once._rules.record import Definition, Policy
-from temporal_once._store import engines, tables
+from temporal_once._store import tables
+from temporal_once._store.database import Database
+from temporal_once._store.search_index import insert_terms
 from temporal_once._store.store import SqlStore
-from temporal_once._store.terms import insert_terms
 from temporal_once.console import Console
 from temporal_once.inbox import Inbox
 from temporal_once.operator import Filter, Operator
@@ -96,13 +97,13 @@ async def seed(url: str, count: int) -> None:
         "step": MONTH / count,
         "payload": Payloads(payloads=[payload]).SerializeToString(),
     }
-    engine = engines.create(engines.parse(url), sync=True)
-    assert isinstance(engine, Engine)
+    database = Database(url)
+    engine = database.engine(sync=True)
     with engine.begin() as connection:
         if engine.dialect.name == "sqlite":
             connection.execute(text("PRAGMA cache_size = -300000"))
         connection.execute(text(_OPERATIONS.format(id=_IDS[engine.dialect.name])), values)
-        connection.execute(insert_terms(engine.dialect.name, tables.operations))
+        connection.execute(insert_terms(database.driver, tables.operations))
         for statement in _THE_REST.split(";"):
             connection.execute(text(statement))
     if engine.dialect.name == "postgresql":  # as autovacuum would have, in a month

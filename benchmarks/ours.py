@@ -44,7 +44,7 @@ class Ours:
     async def contend(self, requests: Sequence[Charge], callers: int) -> None:
         """The calls, and the indexing for search that they leave to be done."""
         await in_tasks(self.call)(requests, callers)
-        await self.store.filer.drain()
+        await self.store.indexer.drain()
 
 
 @asynccontextmanager

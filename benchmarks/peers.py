@@ -7,8 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from itertools import chain
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import redis
@@ -21,9 +20,8 @@ from benchmarks.ours import ours
 from benchmarks.workload import Charge, Contender, in_tasks, in_threads, receipt_for
 from storefront.stack import free_port
 from temporal_once._rules.record import Change
-from temporal_once._store import usual_postgres
-from temporal_once._store.line import Line
-from temporal_once._store.statements import Run
+from temporal_once._store.postgres.libpq import DedicatedConnection
+from temporal_once._store.postgres.statements import CLAIMS, SUCCESSES, Query
 
 
 def key(request: Charge) -> str:
@@ -107,7 +105,7 @@ async def floor(url: str) -> AsyncIterator[Contender]:
 
     Callers are two groups with connections of their own, so the database never waits for Python.
     """
-    async with ours(url) as guard, AsyncExitStack() as stack:
+    async with ours(url) as guard:
         changes: list[Change] = []
 
         async def keep(change: Change) -> bool:
@@ -117,17 +115,15 @@ async def floor(url: str) -> AsyncIterator[Contender]:
         guard.store.write = keep
         groups = [
             [
-                (Line(guard.store.database, write.planning), write.run)
-                for write in (usual_postgres.CLAIMS, usual_postgres.SUCCESSES)
+                (DedicatedConnection(guard.store.database), write.for_libpq)
+                for write in (CLAIMS, SUCCESSES)
             ]
             for _ in range(2)
         ]
-        for line, _ in chain(*groups):
-            stack.push_async_callback(line.close)
 
-        async def run(runs: list[tuple[Line, Run, int]]) -> None:
-            for line, statement, count in runs:
-                assert (await line.run(*statement)).ntuples == count
+        async def run(runs: list[tuple[DedicatedConnection, Query, int]]) -> None:
+            for connection, statement, count in runs:
+                assert (await connection.run(*statement)).ntuples == count
 
         async def contender(requests: Sequence[Charge], callers: int) -> float:
             size, used = max(callers // 2, 1), groups[:callers]
@@ -136,9 +132,9 @@ async def floor(url: str) -> AsyncIterator[Contender]:
                 changes.clear()
                 for request in requests[start : start + size]:
                     await guard.call(request)
-                for step, (line, encode) in enumerate(used[n % len(used)]):
+                for step, (connection, encode) in enumerate(used[n % len(used)]):
                     batch = changes[step::2]
-                    plans[n % len(used)].append((line, encode(batch), len(batch)))
+                    plans[n % len(used)].append((connection, encode(batch), len(batch)))
             began = time.perf_counter()
             await asyncio.gather(*map(run, plans))
             return time.perf_counter() - began

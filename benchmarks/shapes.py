@@ -90,7 +90,12 @@ async def sweep(client: Client, url: str, doubts: int) -> float:
         due = operations.update().values(check_at=operations.c.updated_at)
         await guard.store.database.write(lambda connection: connection.execute(due).close())
         sweeper = Sweeper(
-            guard.guard, guard.store, client, "orders", [guard.operation], timedelta(minutes=1)
+            guard.guard,
+            guard.store,
+            lambda: client,
+            "orders",
+            [guard.operation],
+            timedelta(minutes=1),
         )
         began = time.perf_counter()
         while await sweeper.sweep():

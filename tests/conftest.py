@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import shutil
 import uuid
@@ -48,6 +49,12 @@ def temporal_address():
 @pytest.fixture
 async def client(temporal_address):
     return await Client.connect(temporal_address, data_converter=pydantic_data_converter)
+
+
+@pytest.fixture
+async def stack():
+    async with contextlib.AsyncExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture

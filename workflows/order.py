@@ -5,7 +5,7 @@ import asyncio
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from workflows.sale import Sale
+from workflows.open_order import OpenOrder
 
 with workflow.unsafe.imports_passed_through():
     from activities.models import Card, Model
@@ -21,10 +21,33 @@ class NewCard(Model):
 
 
 @workflow.defn
-class FulfilOrder(Sale):
+class FulfilOrder(OpenOrder):
     @workflow.init
     def __init__(self, fulfilment: Fulfilment) -> None:
         super().__init__(fulfilment)
+
+    async def fulfil(self) -> None:
+        await self.accept()
+        await self.ship_parcels()
+        await self.await_delivery()
+        await self.take_returns()
+        await self.close()
+
+    async def ship_parcels(self) -> None:
+        """Each is paid for and sent once it is in stock, or else called off."""
+        await self.attend_while(lambda parcel: parcel.cancellable)
+
+    async def await_delivery(self) -> None:
+        await self.attend_while(lambda parcel: parcel.stage == "shipped")
+
+    async def take_returns(self) -> None:
+        """Refund what comes back, until the last parcel's return window has closed."""
+        await self.attend_while(lambda parcel: parcel.sent)
+
+    async def close(self) -> None:
+        self.status.closed = True
+        await workflow.wait_condition(workflow.all_handlers_finished)
+        await self.refund_forgotten_returns()
 
     @workflow.run
     async def run(self, fulfilment: Fulfilment) -> OrderStatus:
@@ -34,21 +57,6 @@ class FulfilOrder(Sale):
         if workflow.cancellation_reason() is not None and self.status.stage == "cancelled":
             raise asyncio.CancelledError
         return self.status
-
-    async def fulfil(self) -> None:
-        await self.accept()
-        while self.is_open():
-            for parcel in self.parcels:
-                if parcel.status.cancellable:
-                    await parcel.fulfil()
-                await parcel.track()
-                parcel.confirmation.follow_review()
-            await self.refund_returns()
-            await self.wait_for_news()
-            await self.continue_as_new_if_long()
-        self.status.closed = True
-        await workflow.wait_condition(workflow.all_handlers_finished)
-        await self.refund_forgotten_returns()
 
     @workflow.update
     async def cancel(self) -> OrderStatus:
@@ -99,47 +107,6 @@ class FulfilOrder(Sale):
 
     def cancelled_through_temporal(self) -> None:
         self.status.cancellation = self.status.cancellation or "cancelled through Temporal"
-
-    def all_decided(self) -> bool:
-        parcels = self.status.parcels
-        return bool(parcels or self.status.refusal) and not any(p.cancellable for p in parcels)
-
-    def is_open(self) -> bool:
-        return self.has_news() or any(
-            parcel.cancellable or (parcel.sent and workflow.now() < parcel.waits_until)
-            for parcel in self.status.parcels
-        )
-
-    async def wait_for_news(self) -> None:
-        now = workflow.now()
-        waiting = [parcel for parcel in self.status.parcels if parcel.cancellable or parcel.sent]
-        pauses = [parcel.waits_until - now for parcel in waiting if parcel.waits_until > now]
-        if any(parcel.stage != "delivered" for parcel in waiting):
-            pauses.append(self.terms.poll_every)
-        if not (self.is_open() and pauses):
-            return
-        try:
-            await workflow.wait_condition(self.has_news, timeout=min(pauses))
-        except TimeoutError:
-            # Webhooks get lost, so silence is no news.
-            for parcel in self.parcels:
-                await parcel.ask_the_carrier()
-
-    def has_news(self) -> bool:
-        cancelled = self.status.cancellation and not self.all_decided()
-        arrived = any(parcel.has_just_arrived for parcel in self.parcels)
-        return bool(cancelled or arrived or self.refunds_due)
-
-    async def continue_as_new_if_long(self) -> None:
-        """Between rounds no parcel is half-way, so the fulfilment is all there is to carry."""
-        info = workflow.info()
-        long = info.get_current_history_length() > self.terms.max_history
-        if (long or info.is_continue_as_new_suggested()) and not self.has_news():
-            await workflow.wait_condition(
-                lambda: workflow.all_handlers_finished() or self.has_news()
-            )
-            if self.is_open() and not self.has_news():
-                workflow.continue_as_new(self.fulfilment)
 
     async def publish_stage(self) -> None:
         while True:

@@ -14,7 +14,7 @@ with workflow.unsafe.imports_passed_through():
     from activities.mail import Receipt
     from activities.models import Confirmation, ParcelId
     from activities.notifications import CARRIER, PAYMENTS
-    from activities.orders import CalledOff, Fate, Paid, seal_fate
+    from activities.orders import CalledOff, Paid, ShippingDecision, decide_to_ship_or_cancel
     from activities.payments import AttemptId, Authorisation, Capture, Payments
     from activities.shipping import Dispatch, Label, Shipping
     from activities.stock import OUT_OF_STOCK, Reservation, release_stock, reserve_stock
@@ -57,15 +57,15 @@ class Parcel:
 
     async def conclude(self, proposal: Paid | CalledOff) -> None:
         # A run before a reset may have sent this parcel, or called it off. Its decision stands.
-        fate = await workflow.execute_activity(
-            seal_fate, Fate(**self.key, outcome=proposal), **STEP
+        decision = await workflow.execute_activity(
+            decide_to_ship_or_cancel, ShippingDecision(**self.key, outcome=proposal), **STEP
         )
-        if isinstance(fate.outcome, CalledOff):
-            return await self.call_off(fate.outcome)
+        if isinstance(decision.outcome, CalledOff):
+            return await self.call_off(decision.outcome)
         self.status.stage, self.status.reason = "shipping", None
-        self.status.payment_id = fate.outcome.payment_id
+        self.status.payment_id = decision.outcome.payment_id
         try:
-            await self.hand_over(fate.outcome)
+            await self.hand_over(decision.outcome)
         except ActivityError as error:
             if not failed_with(error, Declined, Voided, Undone):
                 raise  # only those prove that the goods are still here

@@ -9,6 +9,8 @@ def requiring(extra: str, kind: type[Exception] = ModuleNotFoundError) -> Iterat
     try:
         yield
     except ModuleNotFoundError as error:
+        if error.name is None:  # an inner `requiring` has said it already
+            raise kind(error.msg) from None
         # The project is on no index, where its bare name could be a stranger's package.
         raise kind(
             f"This needs {error.name}, from temporal-once's {extra!r} extra. In a clone of "

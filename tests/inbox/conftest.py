@@ -1,14 +1,6 @@
-from contextlib import AsyncExitStack
-
 import pytest
 
 from temporal_once.inbox import Inbox
-
-
-@pytest.fixture
-async def stack():
-    async with AsyncExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from benchmarks.operator import NAMES, seed
-from temporal_once._store import tables, terms
+from temporal_once._store import search, search_index, statistics, tables
 from temporal_once._store.database import Database
-from temporal_once.operator import Filter, NoSuchItem, Operator, State, search, statistics
+from temporal_once.operator import Filter, NoSuchItem, Operator, State
 from tests.operator.scene import SIGNED
 from tests.support.codec import everything_in
 
@@ -31,7 +31,7 @@ async def unfile(url, serials):
     def forget(connection):
         connection.execute(tables.terms.delete().where(tables.terms.c.operation.in_(serials)))
         note = {"first": min(serials), "serials": ",".join(map(str, serials))}
-        connection.execute(tables.unfiled.insert(), note)
+        connection.execute(tables.index_queue.insert(), note)
 
     database = Database(url)
     await database.write(forget)
@@ -41,7 +41,7 @@ async def unfile(url, serials):
 async def test_any_filters_give_what_a_scan_would(database_url, monkeypatch):
     monkeypatch.setattr(search, "CANDIDATES_PER_PAGE", 97)
     monkeypatch.setattr(search, "SERIALS_PER_PAGE", 250)
-    monkeypatch.setattr(terms, "ERA", 64)
+    monkeypatch.setattr(search_index, "PARTITION_SIZE", 64)
     await seed(database_url, 600)
     await unfile(database_url, [n for n in range(420, 601) if n % 7])
     chance = random.Random(1)

@@ -14,13 +14,12 @@ from temporal_once import StoreUnavailable
 from temporal_once._rules import sending
 from temporal_once._rules.record import Change, Definition, Policy, Record, Serialized
 from temporal_once._rules.states import State
-from temporal_once._store import tables, usual
+from temporal_once._store import fast_path, operation_views, tables
 from temporal_once._store.memory import MemoryStore
 from temporal_once._store.store import SqlStore
-from temporal_once.operator import queries
 from tests.support.pgbouncer import pgbouncer
 
-SQL = ["sqlite", "postgres", "pgbouncer", "sync engine", "async engine"]
+SQL = ["sqlite", "postgres", "pgbouncer", "sync engine", "async engine", "asyncpg"]
 on_sql_only = pytest.mark.parametrize("store", SQL, indirect=True)
 
 
@@ -38,8 +37,9 @@ async def store(request):
         elif request.param == "sync engine":
             database = create_engine(database.replace("ql:", "ql+psycopg:"))
             stack.callback(database.dispose)
-        elif request.param == "async engine":
-            database = create_async_engine(database.replace("ql:", "ql+psycopg:"))
+        elif request.param in ("async engine", "asyncpg"):
+            dbapi = "asyncpg" if request.param == "asyncpg" else "psycopg"
+            database = create_async_engine(database.replace("ql:", f"ql+{dbapi}:"))
             stack.push_async_callback(database.dispose)
         store = SqlStore(database)
         stack.push_async_callback(store.close)
@@ -59,7 +59,7 @@ def change(record, **more):
 async def journal_of(store, record):
     def read(connection):
         serial = select(tables.operations.c.serial).where(tables.operations.c.id == record.id)
-        return queries.journal_of(connection, connection.scalar(serial))
+        return operation_views.journal_of(connection, connection.scalar(serial))
 
     rows = await store.database.read(read)
     return [(r.revision, r.event, r.state, r.detail and json.loads(r.detail)) for r in rows]
@@ -153,9 +153,10 @@ def call_without_a_fault(n, size):
 
 @on_sql_only
 @pytest.mark.parametrize(("callers", "size"), [(1, 0), (60, 200_000)])
-async def test_the_usual_writes_store_what_any_other_would(store, callers, size):
+async def test_the_fast_writes_store_what_any_other_would(store, callers, size):
     claims, successes = zip(*(call_without_a_fault(n, size) for n in range(callers)), strict=True)
-    assert all(map(usual.is_first_claim, claims)) and all(map(usual.is_prompt_success, successes))
+    assert set(map(fast_path.kind_of, claims)) == {fast_path.WriteKind.FIRST_CLAIM}
+    assert set(map(fast_path.kind_of, successes)) == {fast_path.WriteKind.PROMPT_SUCCESS}
     times = ("created_at", "updated_at", "claimed_at", "stops_at", "check_at", "purge_at")
     query = select(tables.operations.c["id", *times])
     for changes in (claims, successes):

@@ -8,7 +8,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import make_url, text
 
 from temporal_once import ConfigurationError, StoreUnavailable
-from temporal_once._store import inbox_tables, schema
+from temporal_once._store import schema, tables
 from temporal_once._store.store import SqlStore
 from tests.store.test_contract import change, new_record
 from tests.support.postgres import Cluster
@@ -27,7 +27,7 @@ async def test_the_migrations_produce_the_declared_schema(store):
     def drift(connection):
         options = {"version_table": schema.VERSION_TABLE}
         context = MigrationContext.configure(connection, opts=options)
-        return compare_metadata(context, inbox_tables.outbox.metadata)
+        return compare_metadata(context, tables.metadata)
 
     assert await store.database.read(drift) == []
 
@@ -56,14 +56,6 @@ async def test_a_newer_schema_is_refused(store):
     newer = text(f"UPDATE {schema.VERSION_TABLE} SET version_num = '9999'")
     await store.database.write(lambda connection: connection.execute(newer).close())
     with pytest.raises(ConfigurationError, match="newer than this release"):
-        await store.open()
-
-
-async def test_a_database_that_lacks_a_column_is_refused_at_the_start(store):
-    await store.open()
-    drop = text("ALTER TABLE once_operations DROP COLUMN succeeded_at")
-    await store.database.write(lambda connection: connection.execute(drop).close())
-    with pytest.raises(ConfigurationError, match=r"lacks once_operations\.succeeded_at\. Follow"):
         await store.open()
 
 

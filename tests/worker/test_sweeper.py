@@ -48,7 +48,12 @@ async def test_operations_of_terminated_workflows_are_settled_or_voided(swept: S
 
 def sweeper_of(node, client, task_queue="orders"):
     return Sweeper(
-        node.guard, node.store, client, task_queue, [*node.operations.values()], EVERY_SECOND
+        node.guard,
+        node.store,
+        lambda: client,
+        task_queue,
+        [*node.operations.values()],
+        EVERY_SECOND,
     )
 
 
@@ -115,8 +120,8 @@ async def test_many_workers_create_one_schedule_and_the_latest_interval_holds(
 ):
     node = await rig.node(Provider())
     for every in (timedelta(hours=1), timedelta(hours=2)):
-        sweeper = Sweeper(node.guard, node.store, client, task_queue, [], every)
-        await asyncio.gather(*(sweeper.keep_scheduled() for _ in range(5)))
+        sweeper = Sweeper(node.guard, node.store, lambda: client, task_queue, [], every)
+        await asyncio.gather(*(sweeper._schedule() for _ in range(5)))
     handle = client.get_schedule_handle(schedule_id(task_queue))
     assert (await handle.describe()).schedule.spec.intervals[0].every == timedelta(hours=2)
     await handle.delete()

@@ -70,7 +70,7 @@ def mark_names(event: Notification) -> list[str]:
 
 def decide(
     rules: SourceRules,
-    head: SubjectRecord,
+    record: SubjectRecord,
     marks: MutableMapping[str, Mark],
     event: Notification,
     delivery: int,
@@ -111,22 +111,22 @@ def decide(
         return Ruling(Decision.REVIEW, Reason.NO_VERSION, (review,))
     if same_version is not mark:
         return Ruling(Decision.DUPLICATE, Reason.KNOWN_VERSION)
-    return _place(rules, head, event, event.version, delivery)
+    return _place(rules, record, event, event.version, delivery)
 
 
 def _place(
-    rules: SourceRules, head: SubjectRecord, event: Notification, version: int, delivery: int
+    rules: SourceRules, record: SubjectRecord, event: Notification, version: int, delivery: int
 ) -> Ruling:
     """The first delivery of a version, against the stored one."""
-    if version == head.version:
+    if version == record.version:
         # A status query or a person stored this version. Their data need not have an event's form.
-        if event.state == head.state:
+        if event.state == record.state:
             return Ruling(Decision.DUPLICATE, Reason.KNOWN_VERSION)
         return _version_conflict(event, delivery)
-    if head.version is not None and version < head.version:
+    if record.version is not None and version < record.version:
         return Ruling(Decision.STALE, Reason.OLDER_VERSION)
-    if rules.deltas and version != next_delta(head.version):
-        summary = f"Delta {version} came when {next_delta(head.version)} was due."
+    if rules.deltas and version != next_delta(record.version):
+        summary = f"Delta {version} came when {next_delta(record.version)} was due."
         review = ReviewRequest(ReviewKind.GAP, summary, event.subject, (delivery,))
         return Ruling(Decision.REVIEW, Reason.GAP, (review,))
     return Ruling(Decision.APPLIED, Reason.NEWER_VERSION)
@@ -144,25 +144,25 @@ def _version_conflict(event: Notification, *deliveries: int) -> Ruling:
 
 def receive(
     rules: SourceRules,
-    heads: MutableMapping[str, SubjectRecord],
+    records: MutableMapping[str, SubjectRecord],
     marks: MutableMapping[str, Mark],
     event: Notification,
     delivery: int,
     now: float,
 ) -> Ruling:
     """Decide on a delivery, and bring `heads` and `marks` up to date with it."""
-    head = heads[event.subject]
-    ruling = decide(rules, head, marks, event, delivery)
+    record = records[event.subject]
+    ruling = decide(rules, record, marks, event, delivery)
     if ruling.reason is Reason.HINT:
-        head.hint(now + rules.lag)
+        record.hint(now + rules.lag)
     elif event.version is not None:
         if ruling.reason is Reason.GAP:
-            head.awaited = max(event.version, head.awaited or 0)
+            record.awaited = max(event.version, record.awaited or 0)
         elif ruling.decision in (Decision.APPLIED, Decision.STALE):
-            reversal = head.trace(rules, event.state, event.version, (delivery,))
+            reversal = record.trace(rules, event.state, event.version, (delivery,))
             ruling = ruling._replace(reviews=(reversal,)) if reversal else ruling
         if ruling.decision is Decision.APPLIED:
-            head.store(event.version, event.state, None if rules.deltas else event.digest)
+            record.store(event.version, event.state, None if rules.deltas else event.digest)
     for review in ruling.reviews:
-        heads[review.subject].doubt(review.kind, now + rules.lag)
+        records[review.subject].doubt(review.kind, now + rules.lag)
     return ruling

@@ -131,80 +131,82 @@ class Settlement(NamedTuple):
     review: ReviewRequest | None = None
 
 
-def schedule_query(head: SubjectRecord, now: float) -> ReviewRequest | None:
+def schedule_query(record: SubjectRecord, now: float) -> ReviewRequest | None:
     """A query is about to be tried. Set the time for the next one, should this one not settle."""
-    if head.asker_stops_at > now:
-        head.ask_at = head.asker_stops_at
+    if record.asker_stops_at > now:
+        record.ask_at = record.asker_stops_at
         return None
-    head.tries += 1
+    record.tries += 1
     review = None
-    if head.tries > TRIES_BEFORE_REVIEW and head.hinted is not None and not head.reviews:
+    if record.tries > TRIES_BEFORE_REVIEW and record.hinted is not None and not record.reviews:
         summary = f"{TRIES_BEFORE_REVIEW} tries of the status query have not answered a hint."
-        review = ReviewRequest(ReviewKind.UNANSWERED, summary, head.subject)
-        head.doubt(review.kind, head.hinted)
-    head.ask_at = now + min(2.0 ** min(head.tries, 16), LONGEST_PAUSE)
+        review = ReviewRequest(ReviewKind.UNANSWERED, summary, record.subject)
+        record.doubt(review.kind, record.hinted)
+    record.ask_at = now + min(2.0 ** min(record.tries, 16), LONGEST_PAUSE)
     return review
 
 
 def answer(
-    rules: SourceRules, head: SubjectRecord, report: Report | None, began: float, now: float
+    rules: SourceRules, record: SubjectRecord, report: Report | None, began: float, now: float
 ) -> Settlement:
     """Take the answer of a status query that began at `began`."""
-    if report is None or _is_older(report, head.version):
-        if not head.awaiting_verification:
-            head.wanted, head.ask_at, head.tries = None, None, 0
+    if report is None or _is_older(report, record.version):
+        if not record.awaiting_verification:
+            record.wanted, record.ask_at, record.tries = None, None, 0
         return Settlement(FindingOutcome.OLDER if report else FindingOutcome.NOT_FOUND, [])
 
     # Queries run one at a time, which gives an order to a source that has none.
-    place = head.revision if report.version is None else report.version
-    reversal = head.trace(rules, report.state, place)
-    is_same = (report.version, report.state) == (head.version, head.state)
-    keeps_data = not report.has_data and ReviewKind.CONFLICT not in head.reviews
-    confirms = is_same and (keeps_data or report.digest == head.digest)
+    place = record.revision if report.version is None else report.version
+    reversal = record.trace(rules, report.state, place)
+    is_same = (report.version, report.state) == (record.version, record.state)
+    keeps_data = not report.has_data and ReviewKind.CONFLICT not in record.reviews
+    confirms = is_same and (keeps_data or report.digest == record.digest)
     if not confirms:
-        head.store(report.version, report.state, report.digest)
+        record.store(report.version, report.state, report.digest)
 
-    is_behind = _is_older(report, head.awaited)
+    is_behind = _is_older(report, record.awaited)
     remains = {
         ReviewKind.GAP: is_behind,
         ReviewKind.REVERSAL: not _undoes_reversal(rules, report.state),
     }
     closes = [
         kind
-        for kind, at in head.reviews.items()
+        for kind, at in record.reviews.items()
         if at < began and not (remains.get(kind) or kind.handling.needs_a_person)
     ]
-    head.clear(closes, hints=head.hinted is not None and head.hinted < began)
+    record.clear(closes, hints=record.hinted is not None and record.hinted < began)
     if not is_behind:
-        head.tries = 0
-        head.wanted = head.wanted if head.wanted is not None and head.wanted >= began else None
-        head.ask_at = head.wanted
+        record.tries = 0
+        record.wanted = (
+            record.wanted if record.wanted is not None and record.wanted >= began else None
+        )
+        record.ask_at = record.wanted
     if reversal:
-        head.doubt(reversal.kind, now + rules.lag)
+        record.doubt(reversal.kind, now + rules.lag)
     return Settlement(
         FindingOutcome.CONFIRMED if confirms else FindingOutcome.CHANGED, closes, reversal
     )
 
 
 def resolve(
-    head: SubjectRecord, kind: ReviewKind, revision: int, report: Report | None
+    record: SubjectRecord, kind: ReviewKind, revision: int, report: Report | None
 ) -> Settlement:
     """A person closes one review, with a state to store or with the stored one."""
-    if revision != head.revision:
+    if revision != record.revision:
         raise DecisionRefused(
-            f"{head.subject} has changed since you looked at it. Look again, then decide."
+            f"{record.subject} has changed since you looked at it. Look again, then decide."
         )
-    if report and _is_older(report, head.version):
+    if report and _is_older(report, record.version):
         raise DecisionRefused(
-            f"{head.subject} is at version {head.version}, and a version never goes back. "
+            f"{record.subject} is at version {record.version}, and a version never goes back. "
             "Give that version or a later one."
         )
     if report:
-        version = head.version if report.version is None else report.version
-        head.store(version, report.state, report.digest, is_news=False)
-    head.clear([kind], hints=kind is ReviewKind.UNANSWERED)
-    if not head.awaiting_verification:
-        head.wanted, head.ask_at, head.tries = None, None, 0
+        version = record.version if report.version is None else report.version
+        record.store(version, report.state, report.digest, is_news=False)
+    record.clear([kind], hints=kind is ReviewKind.UNANSWERED)
+    if not record.awaiting_verification:
+        record.wanted, record.ask_at, record.tries = None, None, 0
     return Settlement(FindingOutcome.CHANGED if report else FindingOutcome.CONFIRMED, [kind])
 
 

@@ -1,1 +1,1 @@
-"""Tables, migrations and shared commits. The store writes what the rules decided, and no more."""
+"""All SQL. The store writes what the rules decided, and no more."""

@@ -2,83 +2,138 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, TypeVar
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from itertools import accumulate
+from typing import Any, Generic, TypeVar
 
+from temporal_once._store.protocol import Locked, Rejected
 from temporal_once.errors import StoreUnavailable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Flush = Callable[[list[Item]], Awaitable[Sequence[Result]]]
+
 _WORTH_HALVING = 48
+_MOST_BYTES = 8 * 1024 * 1024  # so that a batch of large payloads still meets its deadline
 
 
 class Batcher(Generic[Item, Result]):
     """Collects items while a flush is under way, and flushes them next. There is no timer.
 
-    Cancelling a caller does not withdraw its item. When a flush fails, `is_outage` says whether
-    the database is to blame; if not, the batch is halved until the bad item fails alone.
+    Cancelling a caller does not withdraw its item. A batch with a bad item is halved until that
+    item fails alone.
 
-    Callers that one flush releases come back together, and then Python and the database only ever
-    take turns. `overlap` sends such a crowd in two halves, so that each works while the other does.
+    Args:
+        alone: Takes each item of a batch that met a lock, out of the way of later batches.
+        size: An item's bytes.
+        overlap: Callers that one flush releases come back together, so Python and the database
+            would only take turns. This sends them in two halves: one works while the other waits.
     """
 
     def __init__(
         self,
-        flush: Callable[[list[Item]], Awaitable[Sequence[Result]]],
-        is_outage: Callable[[], Awaitable[bool]],
+        flush: Flush[Item, Result],
         *,
+        alone: Flush[Item, Result] | None = None,
+        size: Callable[[Item], int] | None = None,
         limit: int = 500,
         overlap: bool = False,
     ) -> None:
         self._flush = flush
-        self._is_outage = is_outage
+        self._alone = alone
+        self._size = size
         self._limit = limit
         self._overlap = overlap
         self._items: list[Item] = []
         self._futures: list[asyncio.Future[Result]] = []
-        self._task: asyncio.Task[None] | None = None
+        self._is_working = False
+        self.tasks: set[asyncio.Task[None]] = set()
 
     def submit(self, item: Item) -> asyncio.Future[Result]:
-        if self._task is None:
+        if not self._is_working:
+            self._is_working = True
             self._loop = asyncio.get_running_loop()  # a system call, before Python 3.12
-            # An empty context, so that the flush does not pass for the caller that started it.
-            self._task = self._loop.create_task(self._work(), context=contextvars.Context())
+            self._spawn(self._work())
         future: asyncio.Future[Result] = self._loop.create_future()
         self._items.append(item)
         self._futures.append(future)
         return future
 
-    async def drain(self) -> None:
-        if self._task:
-            await asyncio.wait([self._task])
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        # An empty context, so that the flush does not pass for the caller that started it.
+        self.tasks.add(self._loop.create_task(work, context=contextvars.Context()))
 
     async def _work(self) -> None:
         try:
             if self._overlap and _WORTH_HALVING <= len(self._items) <= self._limit:
-                await self._send(*self._take(len(self._items) // 2))
+                await self._send(self._flush, *self._take(len(self._items) // 2))
             while self._items:
-                await self._send(*self._take(self._limit))
+                await self._send(self._flush, *self._take(self._limit))
         finally:
-            self._task = None
+            self._is_working = False
+            self.tasks.discard(asyncio.current_task(self._loop))
+            if self._items:
+                _fail(self._futures, _closed())
+                self._items, self._futures = [], []
 
     def _take(self, count: int) -> tuple[list[Item], list[asyncio.Future[Result]]]:
+        if self._size and len(self._items) > 1:
+            totals = list(accumulate(map(self._size, self._items[:count])))
+            count = min(bisect_left(totals, _MOST_BYTES) + 1, count)
         taken = self._items[:count], self._futures[:count]
         del self._items[:count], self._futures[:count]
         return taken
 
-    async def _send(self, items: list[Item], futures: list[asyncio.Future[Result]]) -> None:
+    async def _send(
+        self, flush: Flush[Item, Result], items: list[Item], futures: list[asyncio.Future[Result]]
+    ) -> None:
         try:
-            results = await self._flush(items)
+            results = await flush(items)
+        except asyncio.CancelledError:
+            _fail(futures, _closed())
+            raise
         except Exception as error:
             half = len(items) // 2
-            if not half or (isinstance(error, StoreUnavailable) and await self._is_outage()):
-                for future in futures:
-                    if not future.done():
-                        future.set_exception(error)
+            is_outage = isinstance(error, StoreUnavailable) and not isinstance(error, Rejected)
+            if isinstance(error, Locked) and self._alone and flush is not self._alone:
+                self._spawn(self._send_each(self._alone, items, futures))
+            elif is_outage or isinstance(error, Locked) or not half:
+                _fail(futures, error)
             else:
-                await self._send(items[:half], futures[:half])
-                await self._send(items[half:], futures[half:])
+                await self._send(flush, items[:half], futures[:half])
+                await self._send(flush, items[half:], futures[half:])
             return
         for future, result in zip(futures, results, strict=True):
             if not future.done():
                 future.set_result(result)
+
+    async def _send_each(
+        self, flush: Flush[Item, Result], items: list[Item], futures: list[asyncio.Future[Result]]
+    ) -> None:
+        try:
+            pairs = zip(items, futures, strict=True)
+            await asyncio.gather(*(self._send(flush, [item], [future]) for item, future in pairs))
+        finally:
+            self.tasks.discard(asyncio.current_task())
+
+
+async def drain(batchers: Sequence[Batcher[Any, Any]], patience: float) -> None:
+    """Let what was submitted commit. What has not after `patience` seconds fails."""
+    clock = asyncio.get_running_loop().time
+    give_up = clock() + patience
+    while tasks := [task for batcher in batchers for task in batcher.tasks if not task.done()]:
+        if clock() >= give_up:
+            for task in tasks:
+                task.cancel()
+        await asyncio.wait(tasks, timeout=max(give_up - clock(), 0.1))
+
+
+def _closed() -> StoreUnavailable:
+    return StoreUnavailable("The store was closed before the database answered.")
+
+
+def _fail(futures: Sequence[asyncio.Future[Any]], error: Exception) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_exception(error)

@@ -6,9 +6,8 @@ import msgspec
 from sqlalchemy import Connection, select, update
 
 from temporal_once._rules.record import Definition, Policy
-from temporal_once._store.clock import Now
+from temporal_once._store.expressions import Now, insert_if_absent
 from temporal_once._store.tables import definitions
-from temporal_once._store.writing import insert_if_absent
 
 
 def declare(connection: Connection, declared: Sequence[Definition]) -> dict[str, Definition]:

@@ -1,13 +1,11 @@
 """What the sweeper asks of the database: unsettled records that are due, and purging."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    Table,
-    bindparam,
+    and_,
     case,
     delete,
     exists,
@@ -18,12 +16,11 @@ from sqlalchemy import (
 
 from temporal_once._rules.keys import generation_id
 from temporal_once._rules.record import Record
-from temporal_once._store import definitions, filing
-from temporal_once._store.clock import Now
-from temporal_once._store.inbox_tables import outbox
-from temporal_once._store.outbox import wake
+from temporal_once._store import definitions, search_index, tables
+from temporal_once._store.driver import Bulk, driver_of
+from temporal_once._store.expressions import Now, among, execute_many, types_of
+from temporal_once._store.records import RECORD_COLUMNS, to_record
 from temporal_once._store.reviews import IS_OPEN
-from temporal_once._store.statements import RECORD_COLUMNS, to_record
 from temporal_once._store.tables import (
     blobs,
     journal,
@@ -34,18 +31,31 @@ from temporal_once._store.tables import (
     terms,
     waiters,
 )
-from temporal_once._store.terms import terms_of
 
 PURGE_BATCH = 500
+SWEEP_PAGE = 200
+_DELETE_TERMS = Bulk(
+    types_of(terms), lambda _, old: delete(terms).where(*(c == old[c.key] for c in terms.c))
+)
 _UNDER_REVIEW = exists().where(reviews.c.operation == operations.c.id, IS_OPEN)
 
 
 def take_due(
-    connection: Connection,
-    which: ColumnElement[bool],
-    limit: int,
-    shortest_pause: float,
-    longest_pause: float,
+    connection: Connection, place: tuple[str, str, str], pauses: tuple[float, float]
+) -> list[Record]:
+    """Of one namespace, task queue and activity."""
+    columns = operations.c["namespace", "task_queue", "name"]
+    return _take(connection, and_(*(c == v for c, v in zip(columns, place, strict=True))), *pauses)
+
+
+def take_neglected(connection: Connection, pauses: tuple[float, float]) -> list[Record]:
+    """Due for the longest pause or more, anywhere: no sweeper serves them."""
+    neglected = (operations.c.check_at <= Now() - pauses[1]) & operations.c.review.is_(None)
+    return _take(connection, neglected, *pauses)
+
+
+def _take(
+    connection: Connection, which: ColumnElement[bool], shortest_pause: float, longest_pause: float
 ) -> list[Record]:
     """The records that have waited longest for a look, each put off before anyone looks at it.
 
@@ -56,7 +66,7 @@ def take_due(
         select(operations.c.serial)
         .where(which, operations.c.check_at <= Now())
         .order_by(operations.c.check_at)
-        .limit(limit)
+        .limit(SWEEP_PAGE)
         .with_for_update(skip_locked=True)
     )
     serials = connection.scalars(due).all()
@@ -77,30 +87,6 @@ def put_back(connection: Connection, records: Sequence[Record]) -> None:
     listed = operations.c.id.in_([record.id for record in records])
     unsettled = operations.c.check_at.is_not(None)
     connection.execute(update(operations).where(listed, unsettled).values(check_at=Now()))
-
-
-def look_soon(connection: Connection, operation: str) -> bool:
-    """Have an unsettled operation's status query run soon, by its workflow or by the sweeper."""
-    unsettled = (operations.c.id == operation) & operations.c.check_at.is_not(None)
-    due = update(operations).where(unsettled).values(check_at=Now()).returning(operations.c.serial)
-    if connection.scalar(due) is None:
-        return False
-    wake(connection, [operation])
-    return True
-
-
-def served_by(namespace: str, task_queue: str, name: str) -> ColumnElement[bool]:
-    columns = operations.c
-    return (
-        (columns.task_queue == task_queue)
-        & (columns.name == name)
-        & (columns.namespace == namespace)
-    )
-
-
-def neglected(seconds: float) -> ColumnElement[bool]:
-    """Due for this long, in any namespace and task queue: no sweeper serves the record."""
-    return (operations.c.check_at <= Now() - seconds) & operations.c.review.is_(None)
 
 
 def _outlived(retentions: Mapping[str, float]) -> ColumnElement[bool]:
@@ -124,24 +110,24 @@ def count_purgeable(connection: Connection) -> int:
 
 
 def purge(connection: Connection) -> int:
-    """Delete a batch of settled records that have outlived their retention. Returns how many."""
-    filing.file_some(connection)
+    """Delete a batch of settled records that have outlived their retention. Returns how many.
+
+    Index the queue first: a record that is still in it is kept, or its terms would outlive it.
+    """
     query = select(operations.c.serial, operations.c.id, operations.c.generation)
     query = query.where(_purgeable(connection))
-    if (unfiled := filing.filed_below(connection)) is not None:
-        query = query.where(operations.c.serial < unfiled)  # or its terms would outlive it
+    if (unindexed := search_index.first_unindexed(connection)) is not None:
+        query = query.where(operations.c.serial < unindexed)
     query = query.limit(PURGE_BATCH)
     rows = connection.execute(query.with_for_update(skip_locked=True, of=operations)).all()
     if not rows:
         return 0
     serials, ids = [row.serial for row in rows], [row.id for row in rows]
-    dialect = connection.dialect.name
-    found_by = connection.execute(terms_of(dialect, filing.records_among(dialect, serials))).all()
-    _delete_rows(connection, terms, found_by)
-    reopened = [
-        (generation_id(r.id, n), r.serial) for r in rows for n in range(2, r.generation + 1)
-    ]
-    _delete_rows(connection, later_ids, reopened)
+    purged = search_index.records_among(connection, serials)
+    found_by = connection.execute(search_index.terms_of(driver_of(connection), purged))
+    execute_many(connection, _DELETE_TERMS, list(map(tuple, found_by)))
+    later = [generation_id(row.id, n) for row in rows for n in range(2, row.generation + 1)]
+    connection.execute(delete(later_ids).where(among(connection, later_ids.c.id, later)))
     closed_reviews = select(reviews.c.id).where(reviews.c.operation.in_(ids))
     connection.execute(delete(review_history).where(review_history.c.review.in_(closed_reviews)))
     for table in (reviews, blobs, waiters):
@@ -151,29 +137,6 @@ def purge(connection: Connection) -> int:
     return len(rows)
 
 
-def _delete_rows(connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
-    names = [f"old_{column.name}" for column in table.c]
-    same = (column == bindparam(name) for column, name in zip(table.c, names, strict=True))
-    if rows:
-        connection.execute(
-            delete(table).where(*same), [dict(zip(names, row, strict=True)) for row in rows]
-        )
-
-
-class Backlog(NamedTuple):
-    doubts: int
-    oldest_doubt_seconds: float
-    open_reviews: int
-    outbox_messages: int
-    outbox_lag_seconds: float
-
-
-def backlog(connection: Connection) -> Backlog:
-    """What is waiting, in the whole database."""
-    in_doubt = operations.c.check_at.is_not(None) & (operations.c.state == "in_doubt")
-    doubts = select(func.count(), Now() - func.min(operations.c.claimed_at)).where(in_doubt)
-    messages = select(func.count(), Now() - func.min(outbox.c.created_at))
-    doubt_count, doubt_age = connection.execute(doubts).one()
-    message_count, lag = connection.execute(messages).one()
-    review_count = connection.execute(select(func.count()).where(IS_OPEN)).scalar_one()
-    return Backlog(doubt_count, doubt_age or 0.0, review_count, message_count, lag or 0.0)
+def restart_adoption(connection: Connection) -> None:
+    """Count every activity as first guarded now."""
+    connection.execute(update(tables.definitions).values(first_guarded_at=Now()))

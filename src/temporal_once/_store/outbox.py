@@ -1,7 +1,8 @@
 """Messages for workflows. Each commits with the change it announces, and is sent at least once."""
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     ColumnElement,
@@ -15,10 +16,14 @@ from sqlalchemy import (
     update,
 )
 
-from temporal_once._store.clock import Now
-from temporal_once._store.inbox_bulk import insert_rows
-from temporal_once._store.inbox_tables import outbox, watchers
-from temporal_once._store.tables import waiters
+from temporal_once._store.driver import Bulk, Columns, Driver
+from temporal_once._store.expressions import Now, bulk_insert, execute_many, insert_from, types_of
+from temporal_once._store.subjects import find_subject
+from temporal_once._store.tables import outbox, waiters, watchers
+from temporal_once._store.views import Subject
+
+BATCH = 100
+_RETRY_SECONDS = 5.0
 
 
 class Message(NamedTuple):
@@ -28,12 +33,28 @@ class Message(NamedTuple):
     topic: str
 
 
-class Told(NamedTuple):
+class Cursor(NamedTuple):
+    """How far a workflow has been told of a subject: `told` is the last sequence that it got."""
+
     source: str
     subject: str
     namespace: str
     workflow_id: str
     told: int
+
+
+def _advance(driver: Driver, new: Columns) -> Any:
+    statement = insert_from(driver, watchers, new)
+    told = statement.excluded.told
+    return statement.on_conflict_do_update(
+        index_elements=watchers.primary_key, set_={"told": told}, where=told > watchers.c.told
+    )
+
+
+_CURSORS = Bulk(types_of(watchers, Cursor._fields), _advance)
+_MESSAGES = bulk_insert(
+    outbox, ("topic", "namespace", "workflow_id", "source", "bounced", "created_at", "due_at")
+)
 
 
 def wake(connection: Connection, operations: Sequence[str]) -> None:
@@ -52,16 +73,17 @@ def announce(
     connection: Connection, source: str, to: Iterable[tuple[str, str, str]], now: float
 ) -> None:
     """Queue word of a change for each subject, namespace and workflow."""
-    columns = ("topic", "namespace", "workflow_id", "source", "bounced", "created_at", "due_at")
-    insert_rows(connection, outbox, columns, [(*each, source, False, now, now) for each in to])
+    execute_many(connection, _MESSAGES, [(*each, source, False, now, now) for each in to])
 
 
-def to_send(namespace: str) -> ColumnElement[bool]:
-    return (outbox.c.namespace == namespace) & ~outbox.c.bounced
+def _waiting(namespace: str, undelivered_from: str | None) -> ColumnElement[bool]:
+    """Messages to send, or else a source's messages that found no running workflow.
 
-
-def bounced_from(namespace: str, sources: Collection[str]) -> ColumnElement[bool]:
-    """Messages that found no running workflow, once no other for it can still be on its way."""
+    One of those waits for as long as another for its workflow can still be on its way.
+    """
+    here = (outbox.c.namespace == namespace) & (outbox.c.due_at <= Now())
+    if undelivered_from is None:
+        return here & ~outbox.c.bounced
     other = outbox.alias()
     in_flight = exists().where(
         other.c.workflow_id == outbox.c.workflow_id,
@@ -69,30 +91,50 @@ def bounced_from(namespace: str, sources: Collection[str]) -> ColumnElement[bool
         other.c.topic == outbox.c.topic,
         other.c.bounced.is_not(True),
     )
-    here = (outbox.c.namespace == namespace) & outbox.c.bounced
-    return here & outbox.c.source.in_(sources) & ~in_flight
+    return here & outbox.c.bounced & (outbox.c.source == undelivered_from) & ~in_flight
 
 
-def has_due(connection: Connection, which: ColumnElement[bool]) -> bool:
-    due = select(outbox.c.id).where(which, outbox.c.due_at <= Now())
+def has_due(connection: Connection, namespace: str, undelivered_from: str | None = None) -> bool:
+    due = select(outbox.c.id).where(_waiting(namespace, undelivered_from))
     return connection.scalar(due.limit(1)) is not None
 
 
 def take(
-    connection: Connection, which: ColumnElement[bool], limit: int, retry_in: float
-) -> list[Message]:
-    """Due messages. They fall due again after `retry_in` seconds unless they are removed."""
+    connection: Connection, namespace: str, undelivered_from: str | None = None
+) -> list[tuple[list[Message], Subject | None]]:
+    """Due messages, grouped by workflow and topic, each group with its subject as it is now.
+
+    They fall due again unless they are removed.
+    """
     due = (
-        select(outbox.c.id, outbox.c.workflow_id, outbox.c.source, outbox.c.topic)
-        .where(which, outbox.c.due_at <= Now())
+        select(*outbox.c[Message._fields])
+        .where(_waiting(namespace, undelivered_from))
         .order_by(outbox.c.due_at)
-        .limit(limit)
+        .limit(BATCH)
         .with_for_update(skip_locked=True, of=outbox)
     )
     messages = [Message(*row) for row in connection.execute(due)]
     if messages:
-        connection.execute(update(outbox).where(_these(messages)).values(due_at=Now() + retry_in))
-    return messages
+        later = update(outbox).values(due_at=Now() + _RETRY_SECONDS)
+        connection.execute(later.where(_these(messages)))
+    groups = defaultdict(list)
+    for message in messages:
+        groups[message.workflow_id, message.source, message.topic].append(message)
+    return [
+        (group, find_subject(connection, source, topic) if source else None)
+        for (_, source, topic), group in groups.items()
+    ]
+
+
+def finish(
+    connection: Connection,
+    done: Sequence[Message],
+    undelivered: Sequence[Message],
+    cursors: Iterable[Cursor],
+) -> None:
+    advance(connection, cursors)
+    remove(connection, done)
+    set_undelivered(connection, undelivered, True)
 
 
 def remove(connection: Connection, messages: Sequence[Message]) -> None:
@@ -100,22 +142,15 @@ def remove(connection: Connection, messages: Sequence[Message]) -> None:
         connection.execute(delete(outbox).where(_these(messages)))
 
 
-def set_bounced(connection: Connection, messages: Sequence[Message], bounced: bool) -> None:
+def set_undelivered(connection: Connection, messages: Sequence[Message], to: bool) -> None:
     if messages:
-        change = update(outbox).values(bounced=bounced, due_at=Now())
+        change = update(outbox).values(bounced=to, due_at=Now())
         connection.execute(change.where(_these(messages)))
 
 
-def note_told(connection: Connection, told: Iterable[Told]) -> None:
+def advance(connection: Connection, cursors: Iterable[Cursor]) -> None:
     """Subscribe workflows to subjects, and remember how much each of them knows."""
-    insert_rows(
-        connection,
-        watchers,
-        Told._fields,
-        sorted(told),  # concurrent writers take their locks in one order
-        "ON CONFLICT (source, subject, namespace, workflow_id) DO UPDATE SET told = excluded.told "
-        f"WHERE excluded.told > {watchers.name}.told",
-    )
+    execute_many(connection, _CURSORS, sorted(cursors))  # so that writers lock rows in one order
 
 
 def told(connection: Connection, namespace: str, message: Message) -> int | None:

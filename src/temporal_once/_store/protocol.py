@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
+from temporalio.exceptions import ApplicationError
+
 from temporal_once._rules.record import Change, Definition, Record
 from temporal_once.errors import StoreUnavailable
 
@@ -53,6 +55,18 @@ class Store(Protocol):
 
         Raises `ConfigurationError` if the store has no connections of that kind.
         """
+
+
+class Rejected(StoreUnavailable):
+    """One row is to blame, and not the database. If `permanent`, trying again cannot help."""
+
+    def __init__(self, message: str, *, permanent: bool = False) -> None:
+        kind = StoreUnavailable.__name__
+        ApplicationError.__init__(self, message, type=kind, non_retryable=permanent)
+
+
+class Locked(Rejected):
+    """Another transaction holds a lock that this one needs. Nothing was written."""
 
 
 def is_unstorable(error: BaseException) -> bool:

@@ -1,17 +1,20 @@
-"""Opens and closes reviews, each step with its line of history."""
+"""Opens, closes and lists reviews. Each step has its line of history."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import msgspec
-from sqlalchemy import ColumnElement, Connection, insert, update
+from sqlalchemy import Connection, func, insert, select, update
 
 from temporal_once._rules.record import Change
 from temporal_once._rules.reviews import Signature
-from temporal_once._store.clock import Now
-from temporal_once._store.tables import review_history, reviews
+from temporal_once._store.expressions import Now, among, matching
+from temporal_once._store.records import to_text
+from temporal_once._store.subjects import decode_record
+from temporal_once._store.tables import operations, review_history, reviews, subjects
+from temporal_once._store.views import Entry, Review, SubjectReview
 
 IS_OPEN = reviews.c.closed_at.is_(None)
+LARGEST_ID = 2**63 - 1
 
 
 def open_review(
@@ -26,7 +29,7 @@ def open_review(
     `about` is an operation, or a source and a subject. The caller holds the lock on that row, which
     is what keeps two writers from opening the same review.
     """
-    same = (reviews.c[column] == value for column, value in about.items())
+    same = matching(reviews, about)
     touch = update(reviews).where(*same, reviews.c.kind == kind, IS_OPEN).values(evidence_at=Now())
     review: int | None = connection.scalar(touch.returning(reviews.c.id))
     event = "evidence"
@@ -41,7 +44,8 @@ def open_review(
 
 def close_reviews(
     connection: Connection,
-    which: ColumnElement[bool],
+    about: Mapping[str, str],
+    kinds: Collection[str],
     resolution: str,
     evidence: Mapping[str, Any],
     signature: Signature | None = None,
@@ -50,7 +54,7 @@ def close_reviews(
     signed = {"closed_by": signature.by, "reason": signature.reason} if signature else {}
     close = (
         update(reviews)
-        .where(which, IS_OPEN)
+        .where(*matching(reviews, about), reviews.c.kind.in_(list(map(str, kinds))), IS_OPEN)
         .values(closed_at=Now(), resolution=resolution, **signed)
     )
     closed: list[int] = list(connection.scalars(close.returning(reviews.c.id)))
@@ -62,19 +66,68 @@ def close_reviews(
 def follow(connection: Connection, change: Change) -> None:
     """Apply an operation's change to its reviews. The evidence is that revision of its journal."""
     record = change.record
-    evidence = {"revision": record.revision}
+    about, evidence = {"operation": record.id}, {"revision": record.revision}
     if change.closes:
-        kinds = reviews.c.kind.in_([kind.value for kind in change.closes])
-        which = (reviews.c.operation == record.id) & kinds
-        close_reviews(connection, which, change.event or "", evidence, change.signature)
-    for review in change.opens:
-        open_review(
-            connection, {"operation": record.id}, review.kind.value, review.summary, evidence
+        close_reviews(
+            connection, about, change.closes, change.event or "", evidence, change.signature
         )
+    for review in change.opens:
+        open_review(connection, about, review.kind.value, review.summary, evidence)
 
 
 def _record(connection: Connection, review: int, event: str, detail: Mapping[str, Any]) -> None:
-    text = msgspec.json.encode(detail).decode()
+    text = to_text(detail)
     connection.execute(
         insert(review_history).values(review=review, at=Now(), event=event, detail=text)
     )
+
+
+def list_reviews(
+    connection: Connection,
+    /,
+    *,
+    include_closed: bool = True,
+    of_subjects: bool = False,
+    after: int = 0,
+    limit: int | None = None,
+    **equal: str | None,
+) -> list[Review]:
+    """Oldest first."""
+    about = (subjects.c.source == reviews.c.source) & (subjects.c.subject == reviews.c.subject)
+    query = (
+        select(reviews, *operations.c["name", "key", "revision"], subjects.c.head)
+        .outerjoin_from(reviews, operations, operations.c.id == reviews.c.operation)
+        .join_from(reviews, subjects, about, isouter=not of_subjects)
+        .where(reviews.c.id > max(0, min(after, LARGEST_ID)), *matching(reviews, equal))
+        .order_by(reviews.c.id)
+        .limit(limit)
+    )
+    return [
+        Review.model_validate(
+            row._asdict() | ({"revision": decode_record(row.head).revision} if row.head else {})
+        )
+        for row in connection.execute(query if include_closed else query.where(IS_OPEN))
+    ]
+
+
+def find_review(connection: Connection, id: int) -> Review | None:
+    following = list_reviews(connection, after=id - 1, limit=1)
+    return following[0] if following and following[0].id == id else None
+
+
+def count_open(connection: Connection) -> int:
+    return connection.execute(select(func.count()).where(IS_OPEN)).scalar_one()
+
+
+def histories(connection: Connection, ids: Collection[int]) -> dict[int, list[Entry]]:
+    found: dict[int, list[Entry]] = {id: [] for id in ids}
+    steps = select(review_history).where(among(connection, review_history.c.review, ids))
+    for step in connection.execute(steps.order_by(review_history.c.id)):
+        found[step.review].append(Entry.model_validate(step))
+    return found
+
+
+def with_histories(connection: Connection, found: Collection[Review]) -> list[SubjectReview]:
+    """Read after the reviews, so that a revision never covers evidence that is not shown."""
+    steps = histories(connection, [review.id for review in found])
+    return [SubjectReview(**dict(review), history=steps[review.id]) for review in found]

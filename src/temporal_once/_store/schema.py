@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection, func, inspect, select, text
+from sqlalchemy import Connection, inspect, text
 
-from temporal_once._store.database import Database
-from temporal_once._store.tables import metadata
+from temporal_once._store.database import LONG_TIMEOUT, Database
+from temporal_once._store.driver import driver_of
 from temporal_once.errors import ConfigurationError, StoreUnavailable
 
 if TYPE_CHECKING:
@@ -14,23 +14,25 @@ if TYPE_CHECKING:
 
 HEAD = "0001"
 VERSION_TABLE = "once_schema_version"  # users' own Alembic may own `alembic_version`
-_MIGRATION_LOCK = int.from_bytes(b"t-once")
+_START_UP_TIMEOUT = 30.0
 
 
 async def prepare(database: Database, *, create: bool) -> None:
     """Make sure that this release can use the database. `create` fills an empty one."""
-    if not create and database.is_missing_file():
-        raise ConfigurationError(f"There is no database at {database}. Check the path.")
+    database.driver.check_before_connecting(database.engine(sync=database.is_sync), create=create)
     try:
-        found = await database.read(version)
-        if found != HEAD and create and (found is None or database.is_sqlite):
-            found = await database.write(_upgrade)
-        missing = await database.read(_missing_columns)
-        durable = database.is_sqlite or await database.read(_commits_durably)
+        found, problem = await database.read(_examine)
+        # A file has one machine's workers. A server's may be many, so a person picks the moment.
+        may_migrate = found is None or not database.driver.has_row_locks
+        if found != HEAD and create and may_migrate and not problem:
+            timeout = _START_UP_TIMEOUT if found is None else LONG_TIMEOUT
+            found = await database.transact(_upgrade, timeout=timeout)
     except StoreUnavailable as error:
         raise ConfigurationError(
             f"{error.message}. Check the URL, and that the database is up."
         ) from None
+    if problem:
+        raise ConfigurationError(f"{database} {problem}")
     if found is None:
         raise ConfigurationError(
             f"{database} holds no temporal-once tables. Check the URL, or run "
@@ -42,20 +44,19 @@ async def prepare(database: Database, *, create: bool) -> None:
             f"{database} has schema {found}, and this release needs {HEAD}. Run "
             "`temporal-once migrate`."
         )
-    if missing:
-        raise ConfigurationError(
-            f"{database} lacks {', '.join(missing[:5])}. Follow the upgrade steps in the changelog."
-        )
-    if not durable:
-        raise ConfigurationError(
-            f"{database} has synchronous_commit=off, so a crash can forget a claim and repeat its "
-            "effect. Run: ALTER ROLE <the worker's role> SET synchronous_commit = on."
-        )
 
 
 async def migrate(database: Database) -> tuple[str | None, str | None]:
     """Bring the schema up to date, and return its versions before and after."""
-    return await database.read(version), await database.write(_upgrade)
+    found, problem = await database.read(_examine)
+    if problem:
+        raise ConfigurationError(f"{database} {problem}")
+    return found, await database.transact(_upgrade, timeout=LONG_TIMEOUT)
+
+
+def _examine(connection: Connection) -> tuple[str | None, str | None]:
+    found = version(connection)
+    return found, driver_of(connection).check_server(connection, is_empty=found is None)
 
 
 def version(connection: Connection) -> str | None:
@@ -65,24 +66,12 @@ def version(connection: Connection) -> str | None:
     return found
 
 
-def _missing_columns(connection: Connection) -> list[str]:
-    found = inspect(connection).get_multi_columns(filter_names=list(metadata.tables))
-    present = {(table, c["name"]) for (_, table), columns in found.items() for c in columns}
-    declared = (column for table in metadata.tables.values() for column in table.c)
-    return [str(column) for column in declared if (column.table.name, column.name) not in present]
-
-
-def _commits_durably(connection: Connection) -> bool:
-    return bool(connection.scalar(select(func.current_setting("synchronous_commit"))) != "off")
-
-
 def _upgrade(connection: Connection) -> str | None:
     # Alembic is slow to import, and a current database never needs it.
     from alembic.migration import MigrationContext
     from alembic.operations import Operations
 
-    if connection.dialect.name == "postgresql":
-        connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+    driver_of(connection).lock_schema(connection)
     found = version(connection)
     if found is not None:
         _refuse_if_newer(found)

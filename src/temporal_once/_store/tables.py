@@ -1,7 +1,5 @@
 """The schema. Times are seconds since the epoch on the database's clock."""
 
-from typing import Any
-
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -11,26 +9,20 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
-    String,
     Table,
     Text,
-    text,
 )
-from sqlalchemy.dialects import postgresql
+
+from temporal_once._store.column_types import (
+    CLUSTERED,
+    NUMBERS_NEVER_REUSED,
+    Bytewise,
+    OperationId,
+    Serial,
+    where,
+)
 
 metadata = MetaData()
-
-OperationId = String(36).with_variant(postgresql.UUID(as_uuid=False), "postgresql")
-# SQLite numbers rows only for a primary key whose type is exactly INTEGER.
-Serial = BigInteger().with_variant(Integer(), "sqlite")
-# Bytewise order: it is the cheapest to index, and the same on both databases.
-Bytewise = Text().with_variant(Text(collation="C"), "postgresql")
-
-
-def where(condition: str) -> dict[str, Any]:
-    """The options that make an index partial on both databases."""
-    return {"postgresql_where": text(condition), "sqlite_where": text(condition)}
-
 
 definitions = Table(
     "once_definitions",
@@ -107,17 +99,17 @@ journal = Table(
     Column("detail", Text),
     Column("evidence", LargeBinary),
     Index("once_journal_doubts", "at", **where(DOUBT_EVENTS)),
-    sqlite_with_rowid=False,
+    **CLUSTERED,
 )
 
 # What an operation can be found by: its name, key values and first workflow.
 terms = Table(
     "once_terms",
     metadata,
-    Column("era", Integer, primary_key=True, autoincrement=False),
+    Column("era", Integer, key="partition", primary_key=True, autoincrement=False),
     Column("term", Bytewise, primary_key=True),
     Column("operation", BigInteger, primary_key=True, autoincrement=False),
-    sqlite_with_rowid=False,
+    **CLUSTERED,
 )
 
 # The ids that the later generations of a reopened operation gave the provider.
@@ -126,11 +118,11 @@ later_ids = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("operation", BigInteger, primary_key=True, autoincrement=False),
-    sqlite_with_rowid=False,
+    **CLUSTERED,
 )
 
 # Claims whose terms are still to be written. A row lists those of one commit.
-unfiled = Table(
+index_queue = Table(
     "once_unfiled",
     metadata,
     Column("first", Serial, primary_key=True, autoincrement=False),
@@ -164,7 +156,7 @@ reviews = Table(
     Index("once_reviews_operation", "operation", **where("operation IS NOT NULL")),
     Index("once_reviews_subject", "source", "subject", **where("subject IS NOT NULL")),
     Index("once_reviews_open", "id", **where("closed_at IS NULL")),
-    sqlite_autoincrement=True,  # people quote review numbers, so a purged one is not used again
+    **NUMBERS_NEVER_REUSED,  # people quote review numbers, so a purged one is not used again
 )
 
 review_history = Table(
@@ -185,4 +177,107 @@ waiters = Table(
     Column("operation", OperationId, primary_key=True),
     Column("namespace", Text, primary_key=True),
     Column("workflow_id", Text, primary_key=True),
+)
+
+# One row: the key of the content digests, which passes through the codec like any data.
+digest_key = Table(
+    "once_digest_key",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("sealed", LargeBinary, nullable=False),
+)
+
+# Whoever changes a source's subjects, marks or reviews holds the lock on its row.
+sources = Table(
+    "once_sources",
+    metadata,
+    Column("name", Bytewise, primary_key=True),
+    Column("rules", Text, nullable=False),
+)
+
+deliveries = Table(
+    "once_deliveries",
+    metadata,
+    Column("number", Serial, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("source", Bytewise, nullable=False),
+    Column("id", Text, nullable=False),
+    Column("subject", Bytewise, nullable=False),
+    Column("version", Text),  # decimal digits: no integer type is wide enough
+    Column("state", Text, nullable=False),
+    Column("decision", Text, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Index("once_deliveries_subject", "subject", "source", "number"),
+)
+
+marks = Table(
+    "once_marks",
+    metadata,
+    Column("source", Bytewise, primary_key=True),
+    Column("name", Bytewise, primary_key=True),
+    Column("digest", Text, nullable=False),
+    Column("delivery", BigInteger, nullable=False),
+    Column("subject", Text, nullable=False),
+    **CLUSTERED,
+)
+
+subjects = Table(
+    "once_subjects",
+    metadata,
+    Column("source", Bytewise, primary_key=True),
+    Column("subject", Bytewise, primary_key=True),
+    Column("head", Text, nullable=False),
+    Column("awaiting", Boolean, nullable=False),
+    Column("ask_at", Double),
+    Column("namespace", Text),
+    Column("workflow_id", Text),
+    Column("data", LargeBinary),
+    Index("once_subjects_ask", "source", "ask_at", **where("ask_at IS NOT NULL")),
+)
+
+# What status queries and people found. They are not deliveries, so they are not in that log.
+findings = Table(
+    "once_findings",
+    metadata,
+    Column("number", Serial, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("source", Bytewise, nullable=False),
+    Column("subject", Bytewise, nullable=False),
+    Column("version", Text),
+    Column("state", Text),
+    Column("outcome", Text, nullable=False),
+    Column("began_at", Double),
+    Column("decided_by", Text),
+    Column("reason", Text),
+    Column("data", LargeBinary, nullable=False),
+    Index("once_findings_subject", "source", "subject", "number"),
+)
+
+# Workflows that have read a subject or been told of it, and the last sequence that each got.
+watchers = Table(
+    "once_watchers",
+    metadata,
+    Column("source", Bytewise, primary_key=True),
+    Column("subject", Bytewise, primary_key=True),
+    Column("namespace", Text, primary_key=True),
+    Column("workflow_id", Text, primary_key=True),
+    Column("told", BigInteger, nullable=False),
+)
+
+# The topic is an operation's id, or with a source, a subject.
+outbox = Table(
+    "once_outbox",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("namespace", Text, nullable=False),
+    Column("workflow_id", Bytewise, nullable=False),
+    Column("topic", Text, nullable=False),
+    Column("source", Text),
+    Column("bounced", Boolean, nullable=False, default=False),
+    Column("created_at", Double, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Index("once_outbox_due", "namespace", "bounced", "due_at"),
+    Index("once_outbox_workflow", "workflow_id"),
+    **NUMBERS_NEVER_REUSED,
 )

@@ -1,32 +1,31 @@
 """What the plugin adds to one worker, and runs beside it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
 
 from temporalio.client import Client
-from temporalio.runtime import Runtime
-from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
+from temporalio.worker import Worker, WorkerConfig
 
 from temporal_once._guard.activity import GuardedActivity, guarded_among
 from temporal_once._guard.declaration import is_status_query
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.metrics import Metrics
 from temporal_once._sdk import activity_name
-from temporal_once._store.database import Database, DatabaseLike
+from temporal_once._store.database import Database, DatabaseLike, timeout_for
 from temporal_once._store.store import SqlStore
-from temporal_once._worker.background import relay
-from temporal_once._worker.inner import bare_client
+from temporal_once._worker.background import Background
 from temporal_once._worker.interceptor import GuardInterceptor
 from temporal_once._worker.sources import serve_sources
 from temporal_once._worker.status import status_activity_for
-from temporal_once._worker.sweeper import Sweeper, SweeperWorkflow, sweeper_queue
+from temporal_once._worker.sweeper import Sweeper
 from temporal_once.errors import ConfigurationError
+from temporal_once.inbox.api import meter_of
+from temporal_once.inbox.relay import OutboxRelay
 from temporal_once.inbox.sources import Source
 
 
@@ -43,10 +42,10 @@ class SharedStore:
     """One store for all the workers of a plugin, so that they share connections and commits."""
 
     def __init__(self, database: DatabaseLike, lease: timedelta) -> None:
-        Database(database)  # refuses a bad URL now, and connects to nothing
-        self._database = database
+        # Refuses a bad URL now, and connects to nothing.
+        self._database = Database(database, timeout=timeout_for(lease.total_seconds()))
         self._users = 0
-        self.served_queues: set[str] = set()
+        self.sweepers: list[Sweeper] = []
 
     @cached_property
     def store(self) -> SqlStore:
@@ -93,7 +92,7 @@ class Service(GuardInterceptor):
         shared: SharedStore,
         options: Options,
     ) -> None:
-        metrics = Metrics((client.service_client.config.runtime or Runtime.default()).metric_meter)
+        metrics = Metrics(meter_of(client))
         shared.store.on_latency = metrics.store_latency
         guard = Guard(
             shared.store,
@@ -104,60 +103,32 @@ class Service(GuardInterceptor):
             metrics=metrics,
         )
         super().__init__(guard, guarded_activities)
-        self._client = client
         self._task_queue = task_queue
         self._shared = shared
         self._options = options
 
     @asynccontextmanager
     async def running(self, worker: Worker) -> AsyncIterator[None]:
-        store, guarded_activities = self._shared.store, list(self.guarded_activities.values())
+        store, activities = self._shared.store, list(self.guarded_activities.values())
+        background = Background(lambda: worker.client, self.guard.runtime.metrics.meter)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._shared.opened())
-            await self.guard.declare(guarded_activities)
+            await self.guard.declare(activities)
             stack.push_async_callback(self.guard.close)
-            await stack.enter_async_context(_in_background(relay(store.database, self._client)))
-            # A task queue's workflows and its activities may be two workers of one process.
-            if self._options.sources and self._task_queue not in self._shared.served_queues:
-                self._shared.served_queues.add(self._task_queue)
-                stack.callback(self._shared.served_queues.remove, self._task_queue)
-                await stack.enter_async_context(
-                    serve_sources(
-                        self._options.sources, store.database, self._client, self._task_queue
-                    )
-                )
-            if guarded_activities and (every := self._options.sweep_every):
+            if sources := self._options.sources:
+                served = serve_sources(sources, store.database, background, self._task_queue)
+                await stack.enter_async_context(served)
+            stack.push_async_callback(background.close)
+            background.repeat(
+                "outbox relay", OutboxRelay(store.database, background.client).deliver_due
+            )
+            if activities and (every := self._options.sweep_every):
                 sweeper = Sweeper(
-                    self.guard, store, self._client, self._task_queue, guarded_activities, every
+                    self.guard, store, background.client, self._task_queue, activities, every
                 )
-                await stack.enter_async_context(_in_background(sweeper.keep_scheduled()))
-                await stack.enter_async_context(_in_background(sweeper.keep_gauges_current()))
-                inner = self._inner_worker([SweeperWorkflow], [sweeper.sweep_activity])
-                running = asyncio.create_task(inner.run())
-                stack.push_async_callback(asyncio.wait, [running])
-                stack.push_async_callback(inner.shutdown)
+                sweeper.start(background, self._shared.sweepers)
+                stack.callback(self._shared.sweepers.remove, sweeper)
             yield
-
-    def _inner_worker(self, workflows: list[type], activities: list[Callable[..., Any]]) -> Worker:
-        return Worker(
-            bare_client(self._client),
-            task_queue=sweeper_queue(self._task_queue),
-            workflows=workflows,
-            activities=activities,
-            max_cached_workflows=0,
-            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
-            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
-        )
-
-
-@asynccontextmanager
-async def _in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    task = asyncio.create_task(work)
-    try:
-        yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
 
 
 async def fail_without_hanging(worker: Worker, run: Callable[[Worker], Awaitable[None]]) -> None:

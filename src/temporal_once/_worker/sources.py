@@ -3,17 +3,17 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection
 from temporalio import activity, workflow
 from temporalio.client import Client
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from temporal_once._guard.payloads import error_type
 from temporal_once._rules.messages import (
     HEARTBEAT_TIMEOUT,
     NOT_DECLARED,
@@ -25,10 +25,10 @@ from temporal_once._rules.messages import (
 )
 from temporal_once._store import outbox
 from temporal_once._store.database import Database
-from temporal_once._store.inbox_ledger import Ledger
-from temporal_once._store.inbox_views import Subject, find_subject
-from temporal_once._worker.background import keep_doing
-from temporal_once._worker.inner import bare_client, heartbeating
+from temporal_once._store.notifications import LockedSource, change_source
+from temporal_once._store.subjects import find_subject, rules_of
+from temporal_once._store.views import Subject
+from temporal_once._worker.background import Background, cancel, heartbeating
 from temporal_once.errors import ConfigurationError
 from temporal_once.inbox.api import Inbox
 from temporal_once.inbox.events import InvalidEvent, checked_text
@@ -40,6 +40,9 @@ from temporal_once.inbox.verification import SubjectVerifier
 
 logger = logging.getLogger("temporal_once")
 QUERIES_AT_ONCE = 32  # for each source, on each worker
+# During a deploy, workers that lack a new source share its queue with those that have it.
+_PASS_ON_FOR = timedelta(seconds=20)
+_PASS_ON_AFTER = timedelta(milliseconds=50)
 
 
 def check_sources(sources: Iterable[Source]) -> tuple[Source, ...]:
@@ -64,69 +67,78 @@ class VerifySubject:
             args=[source, subject, False],
             schedule_to_close_timeout=QUERY_TIMEOUT,
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
-            retry_policy=RetryPolicy(maximum_attempts=1),
         )
 
 
-class _Service:
+class _Sources:
     def __init__(
-        self, sources: Mapping[str, Source], database: Database, client: Client, task_queue: str
+        self,
+        sources: Mapping[str, Source],
+        database: Database,
+        client: Callable[[], Client],
+        task_queue: str,
     ) -> None:
         self._sources = sources
         self._database = database
         self._client = client
         self._task_queue = task_queue
-        self._serializer = DataSerializer(client.data_converter, client.namespace)
-        self._verifier = SubjectVerifier(database, self._serializer)
+        self.serializer = DataSerializer(client().data_converter, client().namespace)
+        self._verifier = SubjectVerifier(database, self.serializer)
         self.relay = OutboxRelay(database, client)
-        self.bounces = Undelivered(database, client, self._serializer, sources)
-        self.queries: dict[str, set[asyncio.Task[None]]] = {
-            name: set() for name, source in sources.items() if source.query
-        }
+        self.queries: dict[str, set[asyncio.Task[None]]] = {name: set() for name in sources}
 
     @activity.defn(name=READ_ACTIVITY)
     async def read_subject(self, source: str, subject: str) -> dict[str, Any]:
-        self._declared(source, subject)
+        await self._require_known(source, subject)
         info = activity.info()
 
-        def subscribe(connection: Connection) -> Subject | None:
+        def subscribe(locked: LockedSource) -> Subject | None:
             # Under the source's lock, a change is either in this read or sees this watcher.
-            Ledger(connection, source)
-            found = find_subject(connection, source, subject)
+            found = find_subject(locked.connection, source, subject)
             watcher = info.namespace, info.workflow_id or "", found.sequence if found else 0
-            outbox.note_told(connection, [outbox.Told(source, subject, *watcher)])
+            outbox.advance(locked.connection, [outbox.Cursor(source, subject, *watcher)])
             return found
 
-        found = await self._database.write(subscribe)
-        state = await self._serializer.state_of(found) if found else SubjectState(source, subject)
+        found = await change_source(self._database, source, subscribe)
+        state = await self.serializer.state_of(found) if found else SubjectState(source, subject)
         return state.to_message()
 
     @activity.defn(name=QUERY_ACTIVITY)
     async def query_subject(
         self, source: str, subject: str, for_watcher: bool = True
     ) -> dict[str, Any] | None:
-        declared = self._declared(source, subject)
-        if not declared.query:
-            raise _not_declared(f"Source {source!r} has no status query to poll. Give query=.")
-        await heartbeating(self._verifier.query(declared, subject))
+        await self._require_known(source, subject)
+        declared, info = self._sources.get(source), activity.info()
+        if not (declared and declared.query):
+            problem = f"Source {source!r} has no status query to poll. Give query=."
+            if info.started_time - info.scheduled_time > _PASS_ON_FOR:
+                raise _not_declared(problem)
+            raise ApplicationError(
+                problem, next_retry_delay=_PASS_ON_AFTER, category=ApplicationErrorCategory.BENIGN
+            )
+        try:
+            await heartbeating(self._verifier.query(declared, subject))
+        except Exception as error:  # the store decides when to ask again
+            raise ApplicationError(
+                str(error), type=error_type(error), non_retryable=True
+            ) from error
         state = await self.read_subject(source, subject) if for_watcher else None
         self.relay.hurry()
         return state
 
-    async def start_due_queries(self) -> bool:
-        started = False
-        for source, running in self.queries.items():
-            if room := QUERIES_AT_ONCE - len(running):
-                for subject in await self._verifier.take_due(source, room):
-                    task = asyncio.create_task(self._verify(source, subject))
-                    running.add(task)
-                    task.add_done_callback(running.discard)
-                    started = True
-        return started
+    async def start_due_queries(self, source: str) -> bool:
+        running = self.queries[source]
+        room = QUERIES_AT_ONCE - len(running)
+        due = await self._verifier.take_due(source, room) if room else []
+        for subject in due:
+            task = asyncio.create_task(self._verify(source, subject))
+            running.add(task)
+            task.add_done_callback(running.discard)
+        return bool(due)
 
     async def _verify(self, source: str, subject: str) -> None:
         try:
-            await self._client.execute_workflow(
+            await self._client().execute_workflow(
                 VerifySubject.run,
                 args=[source, subject],
                 id=f"temporal-once/{source}/{uuid.uuid4()}",
@@ -138,14 +150,15 @@ class _Service:
                 "The status query of %r for %r will be retried: %s", source, subject, error
             )
 
-    def _declared(self, source: str, subject: str) -> Source:
-        if source not in self._sources:
-            raise _not_declared(f"The worker has no source {source!r}. Add it to sources=.")
+    async def _require_known(self, source: str, subject: str) -> None:
+        """Any worker can read a source that another has declared."""
         try:
+            checked_text("source", source)
             checked_text("subject", subject)
         except InvalidEvent as error:
             raise _not_declared(str(error)) from None
-        return self._sources[source]
+        if source not in self._sources and await self._database.read(rules_of, source) is None:
+            raise _not_declared(f"The worker has no source {source!r}. Add it to sources=.")
 
 
 def _not_declared(message: str) -> ApplicationError:
@@ -154,34 +167,22 @@ def _not_declared(message: str) -> ApplicationError:
 
 @asynccontextmanager
 async def serve_sources(
-    sources: Iterable[Source], database: Database, client: Client, task_queue: str
+    sources: Iterable[Source], database: Database, background: Background, task_queue: str
 ) -> AsyncIterator[None]:
     """Serve the sources on a task queue of their own, so that the user's is left as it was."""
-    inbox = Inbox(database, sources=sources, client=client)
+    client, queue = background.client, inbox_queue(task_queue)
+    inbox = Inbox(database, sources=sources, client=client())
     await inbox.open()
-    service = _Service(inbox.sources, database, client, inbox_queue(task_queue))
-    worker = Worker(
-        bare_client(client),
-        task_queue=inbox_queue(task_queue),
-        workflows=[VerifySubject],
-        activities=[service.read_subject, service.query_subject],
-        workflow_runner=UnsandboxedWorkflowRunner(),
-        max_cached_workflows=0,  # no sticky queue, on which a stopped worker would strand tasks
-    )
-    async with worker:
-        loops = [
-            asyncio.create_task(keep_doing("Starting status queries", service.start_due_queries)),
-            asyncio.create_task(keep_doing("Judging undelivered news", service.bounces.judge_due)),
-        ]
-        try:
-            yield
-        finally:
-            await _cancel(loops)
-            await _cancel([task for running in service.queries.values() for task in running])
-    await service.relay.drain()
-
-
-async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    served = _Sources(inbox.sources, database, client, queue)
+    activities = [served.read_subject, served.query_subject]
+    background.serve("inbox worker", queue, workflows=[VerifySubject], activities=activities)
+    for name, source in inbox.sources.items():  # each by itself, so that none holds up another
+        undelivered = Undelivered(database, client, served.serializer, source)
+        background.repeat(f"undelivered messages of {name}", undelivered.judge_due, idle=1)
+        if source.query:
+            background.repeat(f"queries of {name}", partial(served.start_due_queries, name))
+    try:
+        yield
+    finally:
+        await cancel([task for running in served.queries.values() for task in running])
+        await served.relay.drain()

@@ -2,12 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 
-from sqlalchemy import ColumnElement
 from temporalio import activity, workflow
 from temporalio.client import (
     Client,
@@ -23,6 +21,7 @@ from temporalio.client import (
 )
 from temporalio.common import RetryPolicy
 from temporalio.service import RPCError, RPCStatusCode
+from temporalio.worker import PollerBehaviorSimpleMaximum
 
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.guard import Guard
@@ -32,14 +31,14 @@ from temporal_once._guard.sweep import sweep
 from temporal_once._rules import proof
 from temporal_once._rules.messages import HEARTBEAT_TIMEOUT
 from temporal_once._rules.record import Record
-from temporal_once._store import definitions, housekeeping
+from temporal_once._store import definitions, housekeeping, search_index, statistics
+from temporal_once._store.housekeeping import SWEEP_PAGE
 from temporal_once._store.protocol import update
 from temporal_once._store.store import SqlStore
-from temporal_once._worker.inner import heartbeating
-from temporal_once.errors import StoreUnavailable
+from temporal_once._worker.background import Background, heartbeating
+from temporal_once.inbox.relay import RPC_TIMEOUT
 
 SWEEP = "temporal_once.sweep"
-_PAGE = 200
 _QUERIES_AT_ONCE = 8  # for each kind of operation, and so for each provider
 _SECONDS_PER_ACTIVITY = 20.0
 _ACTIVITIES_PER_RUN = 200  # keeps a run's history small; the next run goes on
@@ -81,27 +80,45 @@ class Sweeper:
         self,
         guard: Guard,
         store: SqlStore,
-        client: Client,
+        client: Callable[[], Client],
         task_queue: str,
         guarded_activities: Sequence[GuardedActivity],
         every: timedelta,
     ) -> None:
         self._runtime = guard.runtime
         self._database = store.database
-        self._filer = store.filer
         self._client = client
         self._task_queue = task_queue
+        self._place = client().namespace, task_queue
         self._guarded_activities = {guarded.name: guarded for guarded in guarded_activities}
         self._every = every
 
-    @activity.defn(name=SWEEP)
-    async def sweep_activity(self) -> bool:
-        return await heartbeating(self.sweep())
+    def start(self, background: Background, others: list["Sweeper"]) -> None:
+        """Joins `others`, the plugin's sweepers. A run goes to any one of those on a task queue."""
+        others.append(self)
+
+        @activity.defn(name=SWEEP)
+        async def sweep_for_all() -> bool:
+            async def sweep() -> bool:
+                here = [other for other in others if other._place == self._place]
+                return any(await asyncio.gather(*(other.sweep() for other in here)))
+
+            return await heartbeating(sweep())
+
+        background.repeat("sweeper's schedule", self._schedule, idle=1, longest_pause=300)
+        background.repeat("gauges", self._refresh_gauges, idle=self._every.total_seconds())
+        background.serve(
+            "sweeper",
+            sweeper_queue(self._task_queue),
+            workflows=[SweeperWorkflow],
+            activities=[sweep_for_all],
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+        )
 
     async def sweep(self) -> bool:
         """Work for a while, and say whether more is due."""
         stop_at = time.monotonic() + _SECONDS_PER_ACTIVITY
-        self._filer.file_soon()  # what a dead worker left
         # Each kind at its own pace, so that a provider which hangs holds up only its own.
         kinds = (
             self._sweep_kind(guarded, stop_at) for guarded in self._guarded_activities.values()
@@ -109,27 +126,20 @@ class Sweeper:
         more = await asyncio.gather(*kinds, self._purge(stop_at), self._flag_neglected())
         return any(more)
 
-    async def keep_gauges_current(self) -> None:
+    async def _refresh_gauges(self) -> bool:
         """In every worker: one that missed a sweep would go on serving its old values."""
-        while True:
-            with suppress(StoreUnavailable):
-                backlog = await self._database.read(housekeeping.backlog)
-                for field, value in backlog._asdict().items():
-                    self._runtime.metrics.gauge("in_doubt" if field == "doubts" else field, value)
-            await asyncio.sleep(self._every.total_seconds())
+        for name, value in (await self._database.read(statistics.backlog))._asdict().items():
+            self._runtime.metrics.gauge(name, value)
+        return False
 
-    async def _take(self, which: ColumnElement[bool], longest_pause: float) -> list[Record]:
+    def _pauses(self, longest: float) -> tuple[float, float]:
         # Half the interval: a record put off by a whole one would just miss the next run.
-        shortest_pause = self._every.total_seconds() / 2
-        return await self._database.write(
-            lambda c: housekeeping.take_due(
-                c, which, _PAGE, shortest_pause, max(longest_pause, shortest_pause)
-            )
-        )
+        shortest = self._every.total_seconds() / 2
+        return shortest, max(longest, shortest)
 
     async def _sweep_kind(self, guarded: GuardedActivity, stop_at: float) -> bool:
-        ours = housekeeping.served_by(self._client.namespace, self._task_queue, guarded.name)
-        longest_pause = min(proof.LONGEST_PAUSE, guarded.policy.review_after / 4)
+        ours = *self._place, guarded.name
+        pauses = self._pauses(min(proof.LONGEST_PAUSE, guarded.policy.review_after / 4))
 
         async def work(page: list[Record]) -> None:
             while page and time.monotonic() < stop_at:
@@ -140,18 +150,22 @@ class Sweeper:
                     logger.warning("Cannot sweep operation %s: %s", record.id, error_type(error))
 
         while time.monotonic() < stop_at:
-            page = await self._take(ours, longest_pause)
-            full = len(page) == _PAGE
+            page = await self._database.write(housekeeping.take_due, ours, pauses)
+            full = len(page) == SWEEP_PAGE
             await asyncio.gather(*(work(page) for _ in range(_QUERIES_AT_ONCE)))
             if page:  # out of time: those not looked at keep their turn
-                await self._database.write(partial(housekeeping.put_back, records=page))
+                await self._database.write(housekeeping.put_back, page)
             elif not full:
                 return False
         return True
 
     async def _is_gone(self, workflow_id: str) -> bool:
         try:
-            status = (await self._client.get_workflow_handle(workflow_id).describe()).status
+            status = (
+                await self._client()
+                .get_workflow_handle(workflow_id)
+                .describe(rpc_timeout=RPC_TIMEOUT)
+            ).status
         except RPCError as error:
             if error.status is RPCStatusCode.NOT_FOUND:
                 return True
@@ -159,14 +173,21 @@ class Sweeper:
         return status in _CLOSED
 
     async def _purge(self, stop_at: float) -> bool:
-        while await self._database.write(housekeeping.purge) == housekeeping.PURGE_BATCH:
+        """First it indexes what a dead worker left, since only what is indexed can be purged."""
+        write = self._database.write
+        while (
+            await write(search_index.index_some)
+            or await write(housekeeping.purge) == housekeeping.PURGE_BATCH
+        ):
             if time.monotonic() > stop_at:
                 return True
         return False
 
     async def _flag_neglected(self) -> bool:
         """Records whose task queue has lost its workers would otherwise wait unseen."""
-        page = await self._take(housekeeping.neglected(proof.LONGEST_PAUSE), proof.LONGEST_PAUSE)
+        page = await self._database.write(
+            housekeeping.take_neglected, self._pauses(proof.LONGEST_PAUSE)
+        )
         known = await self._database.read(definitions.load) if page else {}
         await asyncio.gather(
             *(
@@ -179,21 +200,10 @@ class Sweeper:
                 if record.name in known
             )
         )
-        return len(page) == _PAGE
-
-    async def keep_scheduled(self) -> None:
-        """Create the schedule. Any number of workers may do so at once."""
-        for pause in self._runtime.pauses(1.0, 300.0):
-            try:
-                return await self._schedule()
-            except RPCError as error:
-                logger.warning("The sweeper of %s has no schedule: %s", self._task_queue, error)
-                if error.status is RPCStatusCode.UNIMPLEMENTED:  # the time-skipping test server
-                    return None
-            await asyncio.sleep(pause)
-        return None
+        return len(page) == SWEEP_PAGE
 
     async def _schedule(self) -> None:
+        """Any number of workers may create the schedule at once."""
         id = schedule_id(self._task_queue)
         spec = ScheduleSpec(intervals=[ScheduleIntervalSpec(every=self._every)])
         action = ScheduleActionStartWorkflow(
@@ -211,7 +221,11 @@ class Sweeper:
                 return None
             return ScheduleUpdate(Schedule(action, spec, policy, schedule.state))
 
+        client, schedule = self._client(), Schedule(action, spec, policy)
         try:
-            await self._client.create_schedule(id, Schedule(action, spec, policy))
+            await client.create_schedule(id, schedule, rpc_timeout=RPC_TIMEOUT)
         except ScheduleAlreadyRunningError:
-            await self._client.get_schedule_handle(id).update(retime)
+            await client.get_schedule_handle(id).update(retime, rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            if error.status is not RPCStatusCode.UNIMPLEMENTED:  # the time-skipping test server
+                raise

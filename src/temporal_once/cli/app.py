@@ -1,5 +1,6 @@
 """Commands for the order app. It ships as data: the library copies or runs it, and no more."""
 
+import importlib
 import os
 import shutil
 import sys
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import click
 
+from temporal_once._extras import requiring
+
+_DEMO_PACKAGES = ("aiosmtpd", "aiosmtplib", "httpx", "standardwebhooks", "starlette", "uvicorn")
 PARTS = ("worker.py", "shop.py", "workflows", "activities", "storefront", "sandbox")
 
 
@@ -24,6 +28,9 @@ def _app_folder() -> Path:
 @click.option("--keep-running", is_flag=True, help="Leave everything up until Ctrl-C.")
 def demo(seed: int, keep_running: bool) -> None:
     """Fulfil orders on a local Temporal server under faults, without the guard and with it."""
+    with requiring("demo", click.ClickException):
+        for package in _DEMO_PACKAGES:
+            importlib.import_module(package)
     command = [sys.executable, str(_app_folder() / "shop.py"), "demo", f"--seed={seed}"]
     # Replacing this process leaves signals and the exit status to the demo.
     os.execv(sys.executable, [*command, "--keep-running"] if keep_running else command)
@@ -48,4 +55,5 @@ def init(directory: Path) -> None:
                 shutil.copyfile(app / part, directory / part)
     except OSError as error:
         raise click.ClickException(f"Cannot write to {directory}: {error}") from None
-    click.echo(f"The order app is in {directory}. To try it, run there: python shop.py demo")
+    click.echo(f"The order app is in {directory}. It needs temporal-once's 'demo' extra.")
+    click.echo("To try it, run there: python shop.py demo")

@@ -50,11 +50,13 @@ def run_async(command: Callable[Params, Coroutine[Any, Any, None]]) -> Callable[
     def run(*args: Params.args, **keywords: Params.kwargs) -> None:
         import asyncio
 
+        from temporal_once._store.views import NoSuchItem
         from temporal_once.errors import ConfigurationError, DecisionRefused, StoreUnavailable
-        from temporal_once.operator.views import NoSuchItem
 
         try:
-            asyncio.run(command(*args, **keywords))
+            # Not Windows' default loop, on which psycopg cannot run.
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(command(*args, **keywords))
         except NoSuchItem as error:
             raise Failure(str(error), Exit.NOT_FOUND) from None
         except DecisionRefused as error:

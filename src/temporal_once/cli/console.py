@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from temporal_once._extras import requiring
 from temporal_once.cli.common import (
     Failure,
     codec_option,
@@ -59,9 +60,10 @@ async def console(
     import socket
     from urllib.parse import urlencode
 
-    import uvicorn
+    with requiring("console", Failure):
+        import uvicorn
 
-    from temporal_once.console import LOOPBACK_HOSTS, Console
+        from temporal_once.console import LOOPBACK_HOSTS, Console
 
     token = os.environ.get("TEMPORAL_ONCE_CONSOLE_TOKEN") or None
     is_ipv6 = ":" in host

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import click
 
+from temporal_once._extras import requiring
 from temporal_once.cli.common import (
     Failure,
     codec_option,
@@ -192,11 +193,13 @@ async def serve(
     """Run the webhook receiver. With TEMPORAL_ADDRESS set, it signals workflows itself."""
     import os
 
-    import uvicorn
     from temporalio.client import Client
     from temporalio.envconfig import ClientConfig
 
-    from temporal_once.inbox import Inbox, WebhookReceiver
+    with requiring("webhooks", Failure):
+        import uvicorn
+
+        from temporal_once.inbox import Inbox, WebhookReceiver
 
     secrets = os.environ.get(SECRETS, "").split() or None
     if not secrets and not any(getattr(source, "verify", None) for source in sources):

@@ -4,12 +4,12 @@ import json
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
+import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from temporal_once._rules.states import REFUSED, UNANSWERED
 from temporal_once.console.pages import View
-from temporal_once.errors import ConfigurationError
 from temporal_once.operator import wording
 
 NAME_COOKIE = "once_name"
@@ -25,12 +25,6 @@ _DIRECTION_MARKS = {n: f"\\u{n:04x}" for n in (*range(0x202A, 0x202F), *range(0x
 
 class Renderer:
     def __init__(self, *, read_only: bool, temporal_ui: str | None) -> None:
-        try:
-            import jinja2
-        except ImportError:
-            raise ConfigurationError(
-                "The console needs Jinja. Install temporal-once with its 'console' extra."
-            ) from None
         self._temporal_ui = temporal_ui
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),

@@ -3,11 +3,9 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
-from sqlalchemy import Connection
 from temporalio.client import Client
 from temporalio.common import MetricMeter
 from temporalio.converter import DataConverter
@@ -15,10 +13,9 @@ from temporalio.runtime import Runtime
 
 from temporal_once._rules.decisions import sign
 from temporal_once._rules.notifications import Decision
-from temporal_once._store import inbox_ledger, schema
-from temporal_once._store import inbox_views as views
-from temporal_once._store.database import Database, DatabaseLike
-from temporal_once._store.inbox_views import Finding, LogEntry, Subject, SubjectReview
+from temporal_once._store import notifications, reviews, schema, subjects
+from temporal_once._store.database import LONG_TIMEOUT, Database, DatabaseLike
+from temporal_once._store.views import Finding, LogEntry, Subject, SubjectData, SubjectReview
 from temporal_once.errors import DecisionRefused
 from temporal_once.inbox.events import Event, InvalidEvent, Receipt, Snapshot
 from temporal_once.inbox.intake import Intake
@@ -56,15 +53,19 @@ class Inbox:
     ) -> None:
         self.sources: Mapping[str, Source] = by_name(sources)
         self._owns_database = not isinstance(database, Database)
-        self._database = database if isinstance(database, Database) else Database(database)
+        self._database = (
+            database
+            if isinstance(database, Database)
+            else Database(database, allow_standby=not create)
+        )
         self._serializer = DataSerializer(
             data_converter or (client.data_converter if client else DataConverter.default),
             namespace or (client.namespace if client else "default"),
         )
         self._intake = Intake(self._database, self._serializer, self.sources)
         self._verifier = SubjectVerifier(self._database, self._serializer)
-        self._relay = OutboxRelay(self._database, client) if client else None
-        self._counter = _meter(client).create_counter(
+        self._relay = OutboxRelay(self._database, lambda: client) if client else None
+        self._counter = meter_of(client).create_counter(
             "temporal_once_notifications", "Deliveries, by decision"
         )
         self._create = create
@@ -95,7 +96,7 @@ class Inbox:
         if self.sources:
             await self._serializer.digester(self._database)  # a missing codec shows at the start
             rules = {name: source.rules for name, source in self.sources.items()}
-            await self._database.write(lambda c: inbox_ledger.declare(c, rules))
+            await self._database.write(notifications.declare, rules)
         self._is_open = True
 
     async def close(self) -> None:
@@ -152,7 +153,7 @@ class Inbox:
         """Subjects in order of source and name. `after` is the last of the page before."""
         start = (after.source, after.subject) if isinstance(after, Subject) else after
         return await self._read(
-            views.list_subjects,
+            subjects.list_subjects,
             limit=limit,
             after=start,
             source=source,
@@ -161,7 +162,7 @@ class Inbox:
         )
 
     async def subject(self, source: str, subject: str) -> Subject | None:
-        return await self._read(views.find_subject, source=source, subject=subject)
+        return await self._read(subjects.find_subject, source=source, subject=subject)
 
     async def log(
         self,
@@ -174,17 +175,19 @@ class Inbox:
     ) -> list[LogEntry]:
         """Deliveries, oldest first. `after` is the number of the last one of the page before."""
         which = {"source": source, "subject": subject, "decision": decision and str(decision)}
-        return await self._read(views.list_log, limit=limit, after=after, **which)
+        return await self._read(subjects.list_log, limit=limit, after=after, **which)
 
     async def counts(self) -> dict[Decision, int]:
-        return await self._read(views.count_decisions)
+        await self.open()
+        count = subjects.count_decisions
+        return await self._database.transact(count, writes=False, timeout=LONG_TIMEOUT)
 
     async def findings(
         self, source: str, subject: str, *, after: int = 0, limit: int = PAGE
     ) -> list[Finding]:
         """What status queries and people found, oldest first."""
         return await self._read(
-            views.list_findings, limit=limit, after=after, source=source, subject=subject
+            subjects.list_findings, limit=limit, after=after, source=source, subject=subject
         )
 
     async def reviews(
@@ -198,16 +201,19 @@ class Inbox:
     ) -> list[SubjectReview]:
         """Reviews of subjects, oldest first. `after` is the id of the last of the page before."""
         which = {"source": source, "subject": subject, "include_closed": include_closed}
-        return await self._read(views.list_reviews, limit=limit, after=after, **which)
+        found = await self._read(
+            reviews.list_reviews, of_subjects=True, limit=limit, after=after, **which
+        )
+        return await self._read(reviews.with_histories, found=found)
 
     async def review(self, id: int) -> SubjectReview | None:
         """A subject's review, open or closed. None also for the review of an operation."""
-        if not 0 < id < 2**63:
+        found = await self._read(reviews.find_review, id=id)
+        if found is None or found.operation:
             return None
-        found = await self._read(views.list_reviews, limit=1, after=0, include_closed=True, id=id)
-        return found[0] if found else None
+        return (await self._read(reviews.with_histories, found=[found]))[0]
 
-    async def data(self, of: Subject | LogEntry | Finding) -> Any:
+    async def data(self, of: SubjectData) -> Any:
         """The item's data, decoded by the codec."""
         return await self._serializer.deserialize(of.serialized)
 
@@ -235,15 +241,14 @@ class Inbox:
 
     async def _read(self, view: Callable[..., T], **options: Any) -> T:
         await self.open()
-        work: Callable[[Connection], T] = partial(view, **options)
-        return await self._database.read(work)
+        return await self._database.read(view, **options)
 
     def _deliver(self) -> None:
         if self._relay:
             self._relay.hurry()
 
 
-def _meter(client: Client | None) -> MetricMeter:
+def meter_of(client: Client | None) -> MetricMeter:
     if client is None:
         return MetricMeter.noop
     return (client.service_client.config.runtime or Runtime.default()).metric_meter

@@ -1,14 +1,13 @@
 """From events to committed decisions."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection
 
 from temporal_once._rules.notifications import (
     Decision,
@@ -18,13 +17,12 @@ from temporal_once._rules.notifications import (
     next_delta,
     receive,
 )
-from temporal_once._store.batching import Batcher
+from temporal_once._rules.text import as_operation_id
+from temporal_once._store.batching import Batcher, drain
 from temporal_once._store.database import Database
-from temporal_once._store.inbox_bulk import insert_rows, reserve_numbers
-from temporal_once._store.inbox_ledger import Ledger, version_text
-from temporal_once._store.inbox_operations import as_operation_id, notify
-from temporal_once._store.inbox_tables import deliveries
-from temporal_once._store.inbox_views import find_subject
+from temporal_once._store.notifications import LockedSource, change_sources
+from temporal_once._store.protocol import Rejected
+from temporal_once._store.subjects import find_subject
 from temporal_once.inbox.events import (
     MAX_SOURCE_BYTES,
     Event,
@@ -38,7 +36,7 @@ from temporal_once.inbox.events import (
 from temporal_once.inbox.serialization import DataSerializer
 from temporal_once.inbox.sources import Source
 
-_LOG_COLUMNS = [column.name for column in deliveries.c]
+_EVENTS_IN_A_TIMEOUT = 2_000
 _CALLS_IN_A_COMMIT = 200
 
 
@@ -71,7 +69,8 @@ class Intake:
         self._database = database
         self._serializer = serializer
         self._sources = sources
-        self._batcher = Batcher(self._flush, database.is_down, limit=_CALLS_IN_A_COMMIT)
+        # By the sources of a call, so that one whose lock is held delays no other.
+        self._batchers: dict[frozenset[str], Batcher[list[Prepared], list[Receipt]]] = {}
 
     async def prepare(self, given: Event | Mapping[str, Any]) -> Prepared:
         event = as_event(given)
@@ -96,19 +95,29 @@ class Intake:
 
     async def commit(self, batch: list[Prepared]) -> list[Receipt]:
         """Decide on the batch in order, in one transaction."""
-        return await self._batcher.submit(batch) if batch else []
+        if not batch:
+            return []
+        names = frozenset(item.source for item in batch)
+        if names not in self._batchers:
+            self._batchers = {key: busy for key, busy in self._batchers.items() if busy.tasks}
+            self._batchers[names] = Batcher(self._flush, size=_size, limit=_CALLS_IN_A_COMMIT)
+        return await self._batchers[names].submit(batch)
 
     async def drain(self) -> None:
-        await self._batcher.drain()
+        await drain(list(self._batchers.values()), self._database.timeout)
 
     async def _flush(self, calls: list[list[Prepared]]) -> list[list[Receipt]]:
         batch = [item for call in calls for item in call]
+        names = {item.source for item in batch}
+        timeout = self._database.timeout * (1 + len(batch) // _EVENTS_IN_A_TIMEOUT)
         while True:
-            folds = await self._fold(batch)
+            write = partial(self._write, batch, await self._fold(batch))
             try:
-                receipts = iter(await self._database.write(partial(self._write, batch, folds)))
+                receipts = iter(await change_sources(self._database, names, write, timeout))
             except _Overtaken:
                 continue
+            except Rejected as error:
+                raise InvalidEvent(error.message) if error.non_retryable else error from None
             return [list(islice(receipts, len(call))) for call in calls]
 
     async def _fold(self, batch: list[Prepared]) -> dict[tuple[str, str], Folded]:
@@ -134,63 +143,46 @@ class Intake:
         return folds
 
     def _write(
-        self, batch: list[Prepared], folds: Mapping[tuple[str, str], Folded], connection: Connection
+        self,
+        batch: list[Prepared],
+        folds: Mapping[tuple[str, str], Folded],
+        locked: Mapping[str, LockedSource],
     ) -> list[Receipt]:
-        names = sorted({item.source for item in batch})
-        ledgers = {name: self._ledger(connection, name, batch) for name in names}
+        for source in locked.values():
+            self._load(source, [item.event for item in batch if item.source == source.name])
         for (name, subject), folded in folds.items():
-            if ledgers[name].heads[subject].sequence != folded.sequence:
+            if locked[name].records[subject].sequence != folded.sequence:
                 raise _Overtaken
-        receipts, log, named = [], [], defaultdict(list)
-        numbers = reserve_numbers(connection, deliveries.c.number, len(batch))
-        for number, item in zip(numbers, batch, strict=True):
-            ledger, event = ledgers[item.source], item.event
-            decision, reason, reviews = receive(
-                ledger.rules, ledger.heads, ledger.marks, event, number, ledger.now
-            )
-            if reviews:
-                ledger.request_reviews(reviews)
-            if reason is Reason.NEWER_VERSION:
+        receipts = []
+        for number, item in zip(source.reserve_delivery_numbers(len(batch)), batch, strict=True):
+            source, event = locked[item.source], item.event
+            ruling = receive(source.rules, source.records, source.marks, event, number, source.now)
+            source.log(number, event, ruling, item.serialized)
+            if ruling.reason is Reason.NEWER_VERSION:
                 fold = folds.get((item.source, event.subject))
-                ledger.data[event.subject] = fold.data[event.digest] if fold else item.serialized
+                source.data[event.subject] = fold.data[event.digest] if fold else item.serialized
             if item.workflow_id:
-                ledger.workflows[event.subject] = self._serializer.namespace, item.workflow_id
-            if item.operation and decision is not Decision.DUPLICATE:
-                about = {"source": item.source, "subject": event.subject, "id": event.id}
-                named[item.operation].append({**about, "state": event.state, "delivery": number})
-            receipts.append(Receipt(item.source, event.id, event.subject, decision, reason))
-            content = event.id, event.subject, version_text(event.version), event.state
-            log.append(
-                (
-                    number,
-                    ledger.now,
-                    item.source,
-                    *content,
-                    decision.value,
-                    reason.value,
-                    item.serialized,
-                )
+                source.workflows[event.subject] = self._serializer.namespace, item.workflow_id
+            if item.operation and ruling.decision is not Decision.DUPLICATE:
+                source.notify(item.operation, number, event)
+            receipts.append(
+                Receipt(item.source, event.id, event.subject, ruling.decision, ruling.reason)
             )
-        insert_rows(connection, deliveries, _LOG_COLUMNS, log)
-        for ledger in ledgers.values():
-            ledger.save()
-        notify(connection, named, max(ledger.now for ledger in ledgers.values()))
         return receipts
 
-    def _ledger(self, connection: Connection, name: str, batch: Sequence[Prepared]) -> Ledger:
-        ledger = Ledger(connection, name)
-        if source := self._sources.get(name):
-            ledger.rules = source.rules
-        elif ledger.rules.deltas or ledger.rules.own_versions:
+    def _load(self, source: LockedSource, events: Sequence[Notification]) -> None:
+        if declared := self._sources.get(source.name):
+            source.rules = declared.rules
+        elif source.rules.deltas or source.rules.own_versions:
             raise InvalidEvent(
-                f"Source {name!r} is declared with deltas or its own versions, which need your "
-                "code. Pass its declaration: sources= in Python, --sources on the command line."
+                f"Source {source.name!r} is declared with deltas or its own versions, which need "
+                "your code. Pass its declaration: sources= in Python, --sources on the "
+                "command line."
             )
-        events = [item.event for item in batch if item.source == name]
-        ledger.load_marks([mark for event in events for mark in mark_names(event)])
-        ledger.load_heads(_subjects(events) | _subjects(ledger.marks.values()))
-        return ledger
+        source.load_marks([mark for event in events for mark in mark_names(event)])
+        named = {event.subject for event in events}
+        source.load_records(named | {mark.subject for mark in source.marks.values()})
 
 
-def _subjects(items: Iterable[Any]) -> set[str]:
-    return {item.subject for item in items}
+def _size(call: list[Prepared]) -> int:
+    return sum(len(item.serialized) for item in call)

@@ -24,6 +24,10 @@ from temporal_once.inbox.events import (
 Headers = Mapping[str, str]
 
 
+class BadSignature(Exception):
+    """A webhook that is not shown to come from its source. Raise it in a source's `verify`."""
+
+
 @dataclass(frozen=True)
 class Source:
     """A sender of notifications. With only a name, it sends full snapshots with versions.

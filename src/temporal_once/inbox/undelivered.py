@@ -1,96 +1,90 @@
-"""Judges news that found no running workflow: it is early, harmless, or a contradiction."""
+"""Judges a message that found no running workflow: it is early, harmless, or a contradiction."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable
+from itertools import starmap
 
-from sqlalchemy import Connection
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
+from temporal_once._bulkhead import Bulkhead
 from temporal_once._rules.messages import QUERY_SECONDS
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
 from temporal_once._store import outbox
 from temporal_once._store.database import Database
-from temporal_once._store.inbox_ledger import Ledger
-from temporal_once._store.inbox_views import Subject, find_subject
-from temporal_once._store.outbox import Message, Told
-from temporal_once.inbox.relay import BATCH, RETRY_SECONDS, RPC_TIMEOUT
+from temporal_once._store.notifications import LockedSource, change_source
+from temporal_once._store.outbox import Cursor, Message
+from temporal_once._store.views import Subject
+from temporal_once.inbox.relay import RPC_TIMEOUT
 from temporal_once.inbox.serialization import DataSerializer
 from temporal_once.inbox.sources import Source
-from temporal_once.inbox.verification import run
 
 logger = logging.getLogger("temporal_once")
 
 
 class Undelivered:
+    """Those of one source."""
+
     def __init__(
         self,
         database: Database,
-        client: Client,
+        client: Callable[[], Client],
         serializer: DataSerializer,
-        sources: Mapping[str, Source],
+        source: Source,
     ) -> None:
         self._database = database
         self._client = client
         self._serializer = serializer
-        self._sources = sources
-        self._mine = outbox.bounced_from(client.namespace, list(sources))
+        self._source = source
+        self._bulkhead = Bulkhead()
 
     async def judge_due(self) -> bool:
         """Judge one batch. False if there was none."""
-        if not await self._database.read(lambda c: outbox.has_due(c, self._mine)):
+        ours = self._serializer.namespace, self._source.name
+        if not await self._database.read(outbox.has_due, *ours):
             return False
-        taken = await self._database.write(
-            lambda connection: outbox.take(connection, self._mine, BATCH, RETRY_SECONDS)
-        )
-        for result in await asyncio.gather(*map(self._judge, taken), return_exceptions=True):
-            if result:
-                raise result
+        taken = await self._database.write(outbox.take, *ours)
+        for error in await asyncio.gather(*starmap(self._judge, taken), return_exceptions=True):
+            if error:
+                raise error
         return bool(taken)
 
-    async def _judge(self, message: Message) -> None:
-        source, namespace = self._sources[message.source or ""], self._client.namespace
+    async def _judge(self, messages: list[Message], subject: Subject | None) -> None:
+        message, namespace = messages[0], self._serializer.namespace
         workflow = await self._describe(message.workflow_id)
         if workflow and workflow.status is WorkflowExecutionStatus.RUNNING:
-            return await self._database.write(lambda c: outbox.set_bounced(c, [message], False))
-        subject, told = await self._database.read(
-            lambda c: (
-                find_subject(c, source.name, message.topic),
-                outbox.told(c, namespace, message),
-            )
-        )
+            return await self._database.write(outbox.set_undelivered, messages, False)
+        told = await self._database.read(outbox.told, namespace, message)
         if not subject or (workflow is None and told is None):
             # Not started yet. It will read the subject when it watches.
-            return await self._database.write(lambda c: outbox.remove(c, [message]))
-        has_missed_news = subject.news > (told or 0)
-        contradicts = has_missed_news and await self._contradicts(source, subject, workflow)
+            return await self._database.write(outbox.remove, messages)
+        contradicts = subject.news > (told or 0) and await self._contradicts(subject, workflow)
 
-        def conclude(connection: Connection) -> None:
-            ledger = Ledger(connection, source.name)
-            if contradicts and subject.news > (outbox.told(connection, namespace, message) or 0):
+        def conclude(source: LockedSource) -> None:
+            told = outbox.told(source.connection, namespace, message)
+            if contradicts and subject.news > (told or 0):
                 ending = workflow.status.name.lower() if workflow and workflow.status else "closed"
                 summary = (
                     f"Workflow {message.workflow_id} ended ({ending}) without learning of the "
                     f"state {subject.state!r}."
                 )
-                ledger.head(subject.subject).doubt(ReviewKind.CLOSED_WORKFLOW, ledger.now)
-                ledger.request_reviews(
-                    [ReviewRequest(ReviewKind.CLOSED_WORKFLOW, summary, subject.subject)]
-                )
-                ledger.save()
-            judged = Told(
+                review = ReviewRequest(ReviewKind.CLOSED_WORKFLOW, summary, subject.subject)
+                source.record(subject.subject).doubt(review.kind, source.now)
+                source.request_reviews([review])
+            judged = Cursor(
                 source.name, subject.subject, namespace, message.workflow_id, subject.news
             )
-            outbox.note_told(connection, [judged])
-            outbox.remove(connection, [message])
+            outbox.finish(source.connection, messages, [], [judged])
 
-        return await self._database.write(conclude)
+        return await change_source(self._database, self._source.name, conclude)
 
     async def _describe(self, workflow_id: str) -> WorkflowExecutionDescription | None:
         try:
-            return await self._client.get_workflow_handle(workflow_id).describe(
-                rpc_timeout=RPC_TIMEOUT
+            return (
+                await self._client()
+                .get_workflow_handle(workflow_id)
+                .describe(rpc_timeout=RPC_TIMEOUT)
             )
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
@@ -98,15 +92,19 @@ class Undelivered:
             return None
 
     async def _contradicts(
-        self, source: Source, subject: Subject, workflow: WorkflowExecutionDescription | None
+        self, subject: Subject, workflow: WorkflowExecutionDescription | None
     ) -> bool:
         """Yes, unless the source says otherwise. Temporal forgets a workflow after a while."""
+        source = self._source
         if workflow is None or source.contradicts is None:
             return True
         state = await self._serializer.state_of(subject)
         try:
-            async with asyncio.timeout(QUERY_SECONDS):
-                return bool(await run(source.contradicts, state, workflow))
+            return bool(
+                await self._bulkhead.call(
+                    source.contradicts, state, workflow, timeout=QUERY_SECONDS
+                )
+            )
         except Exception as error:
             logger.warning("contradicts= of %r raised %s.", source.name, type(error).__name__)
             return True

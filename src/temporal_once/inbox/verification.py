@@ -1,20 +1,19 @@
-"""Settles subjects: by their source's status query, or by a person's decision."""
+"""Verifies subjects: by their source's status query, or by a person's decision."""
 
 import asyncio
-import inspect
 import secrets
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
 
-from sqlalchemy import Connection
-
+from temporal_once._bulkhead import Bulkhead
 from temporal_once._rules import subjects
 from temporal_once._rules.messages import QUERY_SECONDS
 from temporal_once._rules.reviews import Signature
 from temporal_once._rules.subjects import FindingOutcome, Report
 from temporal_once._store.database import Database
-from temporal_once._store.inbox_ledger import Ledger, due_subjects
-from temporal_once._store.inbox_views import SubjectReview, find_subject, list_reviews
+from temporal_once._store.notifications import LockedSource, change_source
+from temporal_once._store.reviews import find_review
+from temporal_once._store.subjects import due_for_query, find_subject
+from temporal_once._store.views import Review
 from temporal_once.errors import DecisionRefused
 from temporal_once.inbox.events import (
     InvalidEvent,
@@ -30,121 +29,110 @@ _TURN_SECONDS = QUERY_SECONDS + 5  # time for the query, and to store its answer
 _WAIT_FOR_TURN_SECONDS = 0.2
 
 
-async def run(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a user's function of either kind without blocking the event loop."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
-    result = await asyncio.to_thread(function, *arguments)
-    return await result if inspect.isawaitable(result) else result
-
-
 class SubjectVerifier:
     def __init__(self, database: Database, serializer: DataSerializer) -> None:
         self._database = database
         self._serializer = serializer
+        self._bulkheads: defaultdict[str, Bulkhead] = defaultdict(Bulkhead)  # by source
 
     async def take_due(self, source: str, limit: int) -> list[str]:
         """Subjects to query now. Each falls due again unless an answer settles it."""
 
-        def take(connection: Connection) -> list[str]:
-            ledger = Ledger(connection, source)
-            ledger.load_heads(due_subjects(connection, source, limit))
-            heads = ledger.heads.values()
-            ledger.request_reviews([subjects.schedule_query(head, ledger.now) for head in heads])
-            ledger.save()
-            return [head.subject for head in heads if head.asker_stops_at <= ledger.now]
+        def take(locked: LockedSource) -> list[str]:
+            locked.load_records(due_for_query(locked.connection, source, limit))
+            records = locked.records.values()
+            locked.request_reviews(
+                [subjects.schedule_query(record, locked.now) for record in records]
+            )
+            return [record.subject for record in records if record.asker_stops_at <= locked.now]
 
-        if not await self._database.read(lambda c: due_subjects(c, source, 1)):
+        if self._bulkheads[source].delay() or not await self._database.read(
+            due_for_query, source, 1
+        ):
             return []
-        return await self._database.write(take)
+        return await change_source(self._database, source, take)
 
     async def query(self, source: Source, subject: str) -> None:
         """Wait for the subject's turn, run the status query, and take its answer."""
         assert source.query
+        bulkhead = self._bulkheads[source.name]
+        if not await bulkhead.wait_turn(QUERY_SECONDS):
+            raise TimeoutError(f"Source {source.name!r} has asked for a pause.")
         token = secrets.randbits(62)
         workflow_id = source.workflow_of(subject)
 
-        def begin(connection: Connection) -> float | None:
-            ledger = Ledger(connection, source.name)
-            head = ledger.head(subject)
-            if head.asker_stops_at > ledger.now:
+        def begin(locked: LockedSource) -> float | None:
+            record = locked.record(subject)
+            if record.asker_stops_at > locked.now:
                 return None
-            head.asker, head.asker_stops_at = token, ledger.now + _TURN_SECONDS
+            record.asker, record.asker_stops_at = token, locked.now + _TURN_SECONDS
             if workflow_id:
-                ledger.workflows[subject] = self._serializer.namespace, workflow_id
-            ledger.save()
-            return ledger.now
+                locked.workflows[subject] = self._serializer.namespace, workflow_id
+            return locked.now
 
-        def end(connection: Connection, answer: tuple[Report | None, bytes] | None) -> None:
-            ledger = Ledger(connection, source.name)
-            head = ledger.head(subject)
-            if head.asker != token:
+        def end(locked: LockedSource, answer: tuple[Report | None, bytes] | None) -> None:
+            record = locked.record(subject)
+            if record.asker != token:
                 return  # a later query has begun, and this answer may be older than that one's
-            head.asker, head.asker_stops_at = None, 0.0
+            record.asker, record.asker_stops_at = None, 0.0
             if answer:
                 assert began is not None
                 report, serialized = answer
-                was_wanted = head.ask_at is not None
-                settlement = subjects.answer(source.rules, head, report, began, ledger.now)
+                was_wanted = record.ask_at is not None
+                settlement = subjects.answer(source.rules, record, report, began, locked.now)
                 if settlement.outcome is FindingOutcome.CHANGED:
-                    ledger.data[subject] = serialized
+                    locked.data[subject] = serialized
                 if was_wanted or settlement.closes or settlement.outcome is FindingOutcome.CHANGED:
-                    ledger.record_finding(subject, settlement, report, serialized, began=began)
-            ledger.save()
+                    locked.record_finding(subject, settlement, report, serialized, began=began)
 
-        while (began := await self._database.write(begin)) is None:  # noqa: ASYNC110
+        while (began := await change_source(self._database, source.name, begin)) is None:  # noqa: ASYNC110
             await asyncio.sleep(_WAIT_FOR_TURN_SECONDS)
         answer = None
         try:
-            async with asyncio.timeout(QUERY_SECONDS):
-                snapshot = await run(source.query, subject)
+            snapshot = await bulkhead.call(source.query, subject, timeout=QUERY_SECONDS)
             answer = await self._read_answer(source, subject, snapshot, workflow_id)
         finally:
-            await self._database.write(lambda connection: end(connection, answer))
+            await change_source(self._database, source.name, lambda locked: end(locked, answer))
 
     async def requery(self, source: str, subject: str) -> None:
-        def want(connection: Connection) -> None:
-            if not find_subject(connection, source, subject):
+        def want(locked: LockedSource) -> None:
+            if not find_subject(locked.connection, source, subject):
                 raise DecisionRefused(f"Source {source!r} has no subject {subject!r}.")
-            ledger = Ledger(connection, source)
-            ledger.head(subject).want_query(ledger.now)
-            ledger.save()
+            locked.record(subject).want_query(locked.now)
 
-        await self._database.write(want)
+        await change_source(self._database, source, want)
 
     async def resolve(
-        self, review: SubjectReview, signature: Signature, revision: int, state: Snapshot | None
+        self, review: Review, signature: Signature, revision: int, state: Snapshot | None
     ) -> None:
+        source, subject = review.source or "", review.subject or ""
         report, serialized = None, b""
         if state:
-            found = await self._database.read(
-                lambda c: find_subject(c, review.source, review.subject)
-            )
+            found = await self._database.read(find_subject, source, subject)
             try:
                 version = None if state.version is None else checked_version(state.version)
                 report, serialized = await self._report(
-                    review.subject, version, state, found.workflow_id if found else None
+                    subject, version, state, found.workflow_id if found else None
                 )
             except InvalidEvent as error:
                 raise DecisionRefused(str(error)) from None
 
-        def decide(connection: Connection) -> None:
-            ledger = Ledger(connection, review.source)
-            if not list_reviews(connection, 1, 0, False, id=review.id):
+        def decide(locked: LockedSource) -> None:
+            latest = find_review(locked.connection, review.id)
+            if latest is None or latest.closed_at:
                 raise DecisionRefused(f"Review {review.id} is already closed.")
-            if report and report.version is not None and not ledger.rules.versioned:
+            if report and report.version is not None and not locked.rules.versioned:
                 raise DecisionRefused(f"Source {review.source!r} has no versions. Give none.")
-            head = ledger.head(review.subject)
-            settlement = subjects.resolve(head, review.kind, revision, report)
+            record = locked.record(subject)
+            settlement = subjects.resolve(record, review.kind, revision, report)
             if report:
-                ledger.data[review.subject] = serialized
-            decided = head.state and Report(head.version, head.state, "", bool(serialized))
-            ledger.record_finding(
-                review.subject, settlement, decided or None, serialized, signature=signature
+                locked.data[subject] = serialized
+            decided = record.state and Report(record.version, record.state, "", bool(serialized))
+            locked.record_finding(
+                subject, settlement, decided or None, serialized, signature=signature
             )
-            ledger.save()
 
-        await self._database.write(decide)
+        await change_source(self._database, source, decide)
 
     async def _read_answer(
         self, source: Source, subject: str, snapshot: object, workflow_id: str | None

@@ -17,15 +17,11 @@ from starlette.types import Receive, Scope, Send
 from temporal_once.errors import ConfigurationError, StoreUnavailable
 from temporal_once.inbox.api import Inbox
 from temporal_once.inbox.events import MAX_DATA_BYTES, Event, InvalidEvent, as_event, read_json
-from temporal_once.inbox.sources import Headers
+from temporal_once.inbox.sources import BadSignature, Headers
 
 logger = logging.getLogger("temporal_once")
 Secrets = str | Sequence[str]
 Verifier = Callable[[bytes, Headers], object]
-
-
-class BadSignature(Exception):
-    """A webhook that is not shown to come from its source. Raise it in a source's `verify`."""
 
 
 def standard_webhooks(secrets: Secrets) -> Verifier:

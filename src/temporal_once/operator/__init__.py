@@ -2,36 +2,33 @@
 
 from temporal_once._rules.reviews import ReviewKind
 from temporal_once._rules.states import State
-from temporal_once.errors import DecisionRefused
-from temporal_once.operator.api import Operator
-from temporal_once.operator.search import Filter
-from temporal_once.operator.views import (
-    Check,
+from temporal_once._store.search import Filter
+from temporal_once._store.views import (
     Content,
-    Delivery,
     Entry,
-    FindingView,
+    Finding,
     Interval,
+    LogEntry,
     NoSuchItem,
-    OperationDetail,
     OperationView,
     Overview,
     Page,
     Review,
-    ReviewDetail,
-    SubjectDetail,
-    SubjectView,
+    Subject,
 )
+from temporal_once.errors import DecisionRefused
+from temporal_once.operator.api import Operator
+from temporal_once.operator.views import Check, OperationDetail, ReviewDetail, SubjectDetail
 
 __all__ = [
     "Check",
     "Content",
     "DecisionRefused",
-    "Delivery",
     "Entry",
     "Filter",
-    "FindingView",
+    "Finding",
     "Interval",
+    "LogEntry",
     "NoSuchItem",
     "OperationDetail",
     "OperationView",
@@ -42,6 +39,6 @@ __all__ = [
     "ReviewDetail",
     "ReviewKind",
     "State",
+    "Subject",
     "SubjectDetail",
-    "SubjectView",
 ]

@@ -1,38 +1,174 @@
-"""The operator's API: the reader, and the decisions."""
+"""The operator's API."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, Literal, get_args
+from collections.abc import AsyncIterator, Callable
+from datetime import timedelta
+from typing import Any, Literal, Self, get_args
 
-from sqlalchemy import update
 from temporalio.client import Client
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.converter import DataConverter
 
-from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT
+from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
 from temporal_once._rules import decisions
-from temporal_once._rules.record import Change, Policy, Record
-from temporal_once._rules.reviews import ReviewKind, Signature
+from temporal_once._rules.record import Change, Definition, Policy, Record
+from temporal_once._rules.reviews import Signature
 from temporal_once._rules.sending import Outcome, OutcomeKind
 from temporal_once._rules.states import State
-from temporal_once._store import housekeeping, tables
-from temporal_once._store.clock import Now
+from temporal_once._store import (
+    definitions,
+    housekeeping,
+    operations,
+    reviews,
+    search,
+    search_index,
+    statistics,
+)
+from temporal_once._store.database import Database, DatabaseLike
+from temporal_once._store.operation_views import find_operation, history_of
+from temporal_once._store.search import Filter
+from temporal_once._store.store import SqlStore
+from temporal_once._store.views import (
+    Entry,
+    Interval,
+    NoSuchItem,
+    OperationView,
+    Overview,
+    Page,
+    Review,
+    Subject,
+)
 from temporal_once.errors import ConfigurationError, DecisionRefused
 from temporal_once.inbox import Inbox, Snapshot
-from temporal_once.operator import doctor, queries
-from temporal_once.operator.contents import require_like, shape
-from temporal_once.operator.reading import Reader
-from temporal_once.operator.search import Filter
-from temporal_once.operator.views import Check, OperationView, Review, ReviewDetail
+from temporal_once.operator import doctor
+from temporal_once.operator.contents import Contents, require_like, shape
+from temporal_once.operator.subjects import Subjects
+from temporal_once.operator.views import Check, OperationDetail, ReviewDetail, SubjectDetail
 
 Resolution = Literal["applied", "not_applied", "acknowledged"]
 NO_RESULT: Any = object()
 _EXAMPLES = 5
+_LARGEST_PAGE = 1_000
+_TIMEOUT = 60.0  # its counts grow with the store, and no lease is running out
 
 
-class Operator(Reader):
+class Operator:
     """Use it as `async with Operator(url) as operator`. It never creates a database.
 
     `data_converter` must be the workers' own if they use a codec.
     """
+
+    def __init__(
+        self, database: DatabaseLike, *, data_converter: DataConverter = pydantic_data_converter
+    ) -> None:
+        self._database = Database(database, timeout=_TIMEOUT, allow_standby=True)
+        self._store = SqlStore(self._database)
+        self._payloads = Payloads(self._store, data_converter, TEMPORAL_PAYLOAD_LIMIT)
+        self._contents = Contents(self._store, self._payloads.serializers)
+        self._data_converter = data_converter
+        self._inbox = Inbox(self._database, data_converter=data_converter, create=False)
+        self._subjects = Subjects(self._database, self._inbox)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._store.open(create=False)
+        except BaseException:
+            await self._store.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._store.close()
+
+    async def page(self, wanted: Filter, *, before: int | None = None, limit: int = 50) -> Page:
+        """One bounded read, newest first."""
+        size = max(1, min(limit, _LARGEST_PAGE))
+        return await self._database.read(search.page, wanted, before, size)
+
+    async def pages(
+        self, wanted: Filter, *, before: int | None = None, limit: int = 100
+    ) -> AsyncIterator[Page]:
+        """As many pages as it takes to find `limit` operations, or to reach the oldest."""
+        while limit > 0:
+            page = await self.page(wanted, before=before, limit=limit)
+            yield page
+            before, limit = page.before, limit - len(page.operations)
+            if before is None:
+                return
+
+    async def operations(
+        self, *, before: int | None = None, limit: int = 100, **wanted: Any
+    ) -> list[OperationView]:
+        """Newest first. The other keywords are those of `Filter`."""
+        pages = self.pages(Filter(**wanted), before=before, limit=limit)
+        return [operation async for page in pages for operation in page.operations]
+
+    async def show(self, operation: str, *, payloads: bool = False) -> OperationDetail:
+        """An operation and its history. `payloads` decodes its request, result and evidence."""
+        # The view is read first, so its revision never covers something that is not shown.
+        view = await self._database.read(find_operation, operation)
+        rows, its_reviews, undo = await self._database.read(history_of, view)
+        record = await self._record(view.id) if payloads else None
+        timeline = []
+        for row in rows:
+            evidence = record and row.evidence and await self._contents.read(record, row.evidence)
+            timeline.append(Entry.model_validate(row._asdict() | {"evidence": evidence or None}))
+        definition = (await self.definitions()).get(view.name)
+        return OperationDetail(
+            operation=view,
+            timeline=timeline,
+            reviews=its_reviews,
+            has_query=bool(definition and definition.policy.has_query),
+            undo=undo,
+            payloads=await self._contents.of(record) if record else {},
+        )
+
+    async def reviews(
+        self,
+        *,
+        include_closed: bool = False,
+        kind: str | None = None,
+        after: int = 0,
+        limit: int | None = None,
+    ) -> list[Review]:
+        """Of operations and of subjects, oldest first. `after` is the id of the last one seen."""
+        return await self._database.read(
+            reviews.list_reviews,
+            include_closed=include_closed,
+            kind=kind or None,
+            after=after,
+            limit=limit,
+        )
+
+    async def count_reviews(self) -> int:
+        """How many are open."""
+        return await self._database.read(reviews.count_open)
+
+    async def review(self, review: int) -> Review:
+        if found := await self._database.read(reviews.find_review, review):
+            return found
+        raise NoSuchItem(f"There is no review {review}.")
+
+    async def review_history(self, review: int) -> list[Entry]:
+        return (await self._database.read(reviews.histories, [review]))[review]
+
+    async def subjects(self, name: str, *, limit: int = 20) -> list[Subject]:
+        """In any source: the subject of this name, and those below it, such as `name/parcel`."""
+        return await self._subjects.search(name.strip(), limit)
+
+    async def subject(self, source: str, subject: str, *, after: int = 0) -> SubjectDetail:
+        return await self._subjects.detail(source, subject, max(0, min(after, reviews.LARGEST_ID)))
+
+    async def overview(self) -> Overview:
+        return await self._database.read(statistics.overview)
+
+    async def doubts(self, span: timedelta, *, intervals: int = 24) -> list[Interval]:
+        """Doubts opened and settled in the last `span`."""
+        return await self._database.read(statistics.doubts, span, intervals)
+
+    async def definitions(self) -> dict[str, Definition]:
+        """What workers have declared, by the operation's name."""
+        return await self._database.read(definitions.load)
 
     async def show_review(self, review: int) -> ReviewDetail:
         """A review with its evidence decoded, and what could be decided about it now."""
@@ -152,9 +288,8 @@ class Operator(Reader):
     async def recheck(self, operation: str) -> bool:
         """Have a worker ask the provider again. False if it is settled, or has no status query."""
         detail = await self.show(operation)
-        return detail.has_query and await self._database.write(
-            lambda connection: housekeeping.look_soon(connection, detail.operation.id)
-        )
+        ids = [detail.operation.id]
+        return detail.has_query and bool(await self._database.write(operations.check_soon, ids))
 
     async def recheck_subject(self, source: str, subject: str) -> None:
         """Have a worker run the source's status query again."""
@@ -168,6 +303,8 @@ class Operator(Reader):
         if dry_run:
             return await self._database.read(housekeeping.count_purgeable)
         total = 0
+        while await self._database.write(search_index.index_some):
+            pass
         while purged := await self._database.write(housekeeping.purge):
             total += purged
             progress(total)
@@ -178,8 +315,7 @@ class Operator(Reader):
 
         A retry of an activity scheduled before now, if it has no record, is then put in doubt.
         """
-        guarded_from_now = update(tables.definitions).values(first_guarded_at=Now())
-        await self._database.write(lambda connection: connection.execute(guarded_from_now))
+        await self._database.write(housekeeping.restart_adoption)
 
     async def diagnose(
         self, client: Client | None, *, max_result_bytes: int = TEMPORAL_PAYLOAD_LIMIT
@@ -190,7 +326,7 @@ class Operator(Reader):
     async def _decide(
         self, record: Record, review: Review, resolution: str, outcome: Outcome | None = None
     ) -> Change:
-        policy, kind = await self._policy(record), ReviewKind(review.kind)
+        policy, kind = await self._policy(record), review.kind
         match resolution:
             case "applied":
                 change = decisions.applied(
@@ -228,8 +364,14 @@ class Operator(Reader):
             raise DecisionRefused(f"Review {review} is closed already, as {found.resolution}.")
         return found
 
+    async def _record(self, id: str) -> Record:
+        record = await self._store.read(id)
+        if record is None:
+            raise NoSuchItem(f"There is no operation {id}.")
+        return record
+
     async def _as_seen(self, operation: str, seen: int | None) -> Record:
-        view = await self._database.read(lambda c: queries.operation(c, operation))
+        view = await self._database.read(find_operation, operation)
         record = await self._record(view.id)
         if record.revision != seen:
             raise decisions.stale(record)
@@ -246,4 +388,4 @@ class Operator(Reader):
     async def _commit(self, change: Change, signature: Signature) -> OperationView:
         if not await self._store.write(decisions.signed(change, signature)):
             raise decisions.stale(change.record)
-        return await self._database.read(lambda c: queries.operation(c, change.record.id))
+        return await self._database.read(find_operation, change.record.id)

@@ -12,8 +12,8 @@ from temporal_once._rules.record import Record
 from temporal_once._rules.states import State
 from temporal_once._store.protocol import Store
 from temporal_once._store.serialization import Serializers
+from temporal_once._store.views import Content
 from temporal_once.errors import DecisionRefused, StoreUnavailable
-from temporal_once.operator.views import Content
 
 
 class Contents:

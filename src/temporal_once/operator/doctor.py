@@ -8,15 +8,15 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_once._store import housekeeping, schema
+from temporal_once._store import schema, statistics
 from temporal_once._store.database import Database
 from temporal_once._worker.sweeper import schedule_id, sweeper_queue
-from temporal_once.operator import statistics
 from temporal_once.operator.views import Check
 from temporal_once.operator.wording import count, duration
 
 _OLD_DOUBT_SECONDS = 3600
 _LATE_OUTBOX_SECONDS = 60
+_LATE_INDEX_SECONDS = 300
 _NEAR_THE_LIMIT = 0.75
 _RPC_TIMEOUT = timedelta(seconds=10)
 
@@ -29,10 +29,10 @@ async def diagnose(database: Database, client: Client | None, max_result_bytes: 
     if client:
         places = await database.read(statistics.task_queues)
         checks += [await _sweeper(client, *place) for place in places]
-    backlog = await database.read(housekeeping.backlog)
+    backlog = await database.read(statistics.backlog)
     unattended = await database.read(statistics.unattended)
     near = int(max_result_bytes * _NEAR_THE_LIMIT)
-    large = await database.read(lambda connection: statistics.largest_results(connection, near))
+    large = await database.read(statistics.largest_results, near)
     oldest = f" The oldest is {duration(backlog.oldest_doubt_seconds)} old."
     lag = f" The oldest is {duration(backlog.outbox_lag_seconds)} old."
     sizes = ", ".join(f"{name} ({size:,} bytes)" for name, size in sorted(large.items()))
@@ -41,7 +41,7 @@ async def diagnose(database: Database, client: Client | None, max_result_bytes: 
         _warn_if(
             backlog.oldest_doubt_seconds > _OLD_DOUBT_SECONDS,
             "doubts",
-            f"{count(backlog.doubts, 'operation')} in doubt.{oldest if backlog.doubts else ''}",
+            f"{count(backlog.in_doubt, 'operation')} in doubt.{oldest if backlog.in_doubt else ''}",
             "See `operations list --state in_doubt`.",
         ),
         _warn_if(
@@ -62,6 +62,12 @@ async def diagnose(database: Database, client: Client | None, max_result_bytes: 
             f"{count(backlog.outbox_messages, 'message')} for workflows."
             + (lag if backlog.outbox_messages else ""),
             "Check that a worker runs in each namespace and can reach Temporal.",
+        ),
+        _warn_if(
+            backlog.index_lag_seconds > _LATE_INDEX_SECONDS,
+            "search index",
+            f"It is {duration(backlog.index_lag_seconds)} behind.",
+            "Searches slow down and purging waits. The workers' logs say why indexing fails.",
         ),
         _warn_if(
             bool(large),

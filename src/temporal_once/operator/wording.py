@@ -7,7 +7,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from temporal_once._rules.states import State
-from temporal_once.operator.views import Content, Delivery, Entry, FindingView, OperationDetail
+from temporal_once._store.views import Content, Entry, Finding, LogEntry
+from temporal_once.operator.views import OperationDetail
 
 STATES = {
     State.OPEN: "Not applied so far. It may still be sent.",
@@ -115,8 +116,8 @@ def steps(timeline: Iterable[Entry]) -> list[Step]:
     return found
 
 
-def why(line: Delivery | FindingView) -> str:
-    if isinstance(line, Delivery):
+def why(line: LogEntry | Finding) -> str:
+    if isinstance(line, LogEntry):
         return REASONS.get(line.reason, line.reason)
     text = f"{line.decided_by or 'The status query'} {_FINDINGS.get(line.outcome, line.outcome)}"
     return f"{text} Reason: {line.reason}" if line.reason else text

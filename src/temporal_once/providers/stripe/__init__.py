@@ -1,11 +1,9 @@
-"""Stripe, on its official SDK. Install it with `pip install 'temporal-once[stripe]'`."""
+"""Stripe, on its official SDK."""
 
-from importlib.util import find_spec
+from temporal_once._extras import requiring
 
-if not find_spec("stripe"):
-    raise ModuleNotFoundError(
-        "Stripe's SDK is missing. Run: pip install 'temporal-once[stripe]'", name="stripe"
-    )
+with requiring("stripe"):
+    import stripe  # noqa: F401
 
 from temporal_once.providers.stripe.activities import StripeActivities
 from temporal_once.providers.stripe.gateway import (

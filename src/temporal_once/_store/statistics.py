@@ -2,21 +2,55 @@
 
 import random
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
-from sqlalchemy import Connection, Integer, cast, func, select, text
+from sqlalchemy import Connection, func, select, text
 
 from temporal_once._rules.states import State
-from temporal_once._store import housekeeping
-from temporal_once._store.clock import Now
-from temporal_once._store.tables import DOUBT_EVENTS, blobs, journal, operations
-from temporal_once.operator.queries import IS_UNATTENDED, IS_UNSETTLED, IS_UNUSUAL, serial_range
-from temporal_once.operator.views import Interval, Overview
+from temporal_once._store import reviews, search_index
+from temporal_once._store.driver import driver_of
+from temporal_once._store.expressions import Now
+from temporal_once._store.operation_views import (
+    IS_UNATTENDED,
+    IS_UNSETTLED,
+    IS_UNUSUAL,
+    serial_range,
+)
+from temporal_once._store.tables import DOUBT_EVENTS, blobs, journal, operations, outbox
+from temporal_once._store.views import Interval, Overview
 
 # Counting visits every row.
 _COUNT_EXACTLY_UP_TO = 200_000
 _SAMPLE = 1_000
 _RECENT_OPERATIONS = 10_000
 _COUNT = select(func.count()).select_from(operations)
+
+
+class Backlog(NamedTuple):
+    """What is waiting, in the whole database. Each field is also a gauge."""
+
+    in_doubt: int
+    oldest_doubt_seconds: float
+    open_reviews: int
+    outbox_messages: int
+    outbox_lag_seconds: float
+    index_lag_seconds: float
+
+
+def backlog(connection: Connection) -> Backlog:
+    in_doubt = IS_UNSETTLED & (operations.c.state == State.IN_DOUBT.value)
+    doubts = select(func.count(), Now() - func.min(operations.c.claimed_at)).where(in_doubt)
+    messages = select(func.count(), Now() - func.min(outbox.c.created_at))
+    doubt_count, doubt_age = connection.execute(doubts).one()
+    message_count, lag = connection.execute(messages).one()
+    return Backlog(
+        doubt_count,
+        doubt_age or 0.0,
+        reviews.count_open(connection),
+        message_count,
+        lag or 0.0,
+        search_index.lag(connection),
+    )
 
 
 def overview(connection: Connection) -> Overview:
@@ -35,7 +69,7 @@ def overview(connection: Connection) -> Overview:
         states=states,
         estimated=estimated,
         first_at=connection.scalar(first),
-        **housekeeping.backlog(connection)._asdict(),
+        **backlog(connection)._asdict(),
     )
 
 
@@ -63,9 +97,7 @@ def doubts(connection: Connection, span: timedelta, intervals: int) -> list[Inte
     )
     enters = journal.c.state == State.IN_DOUBT.value
     crosses = enters != (func.coalesce(state_before, "") == State.IN_DOUBT.value)
-    position = (journal.c.at - start) / width
-    # A cast truncates on SQLite, whose floor() is optional, and rounds on PostgreSQL.
-    whole = cast(position if connection.dialect.name == "sqlite" else func.floor(position), Integer)
+    whole = driver_of(connection).floor((journal.c.at - start) / width)
     changes = (
         select(whole.label("position"), enters.label("enters"))
         .where(text(DOUBT_EVENTS), journal.c.at >= start, crosses)

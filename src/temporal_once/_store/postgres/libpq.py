@@ -14,28 +14,32 @@ from psycopg import pq
 from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
 
-from temporal_once._store.database import Database
+from temporal_once._store.driver import Host
+from temporal_once._store.postgres.statements import STANDBY
 
 # A plan made while the table was small would scan it, and a prepared statement keeps its plan.
-_PLANNING = (
+_SETTINGS = (
     "SET plan_cache_mode = force_generic_plan; SET jit = off; SET enable_seqscan = off; "
-    "SET enable_bitmapscan = off; SET enable_mergejoin = off"
+    "SET enable_bitmapscan = off; SET enable_mergejoin = off; "
+    "SET default_transaction_isolation = 'read committed'"
 )
 _BINARY = int(pq.Format.BINARY)
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
 
 
-class Line:
+class DedicatedConnection:
     """One run at a time. `planning` is more settings, for the best plans of its statements."""
 
-    def __init__(self, database: Database, planning: str = "") -> None:
-        engine = database.engine(sync=False)
-        self._database = database
-        self._settings: dict[str, Any] = dict(engine.dialect.create_connect_args(engine.url)[1])
-        self._settings.pop("context", None)
-        self._settings["client_encoding"] = "utf8"
-        self._planning = f"{_PLANNING}; {planning}"
+    def __init__(self, host: Host, planning: str = "") -> None:
+        engine = host.engine(sync=False)
+        self._host = host
+        self._parameters: dict[str, Any] = dict(engine.dialect.create_connect_args(engine.url)[1])
+        self._parameters.pop("context", None)
+        self._settings = (
+            f"{_SETTINGS}; SET statement_timeout = {host.timeout * 1000:.0f}; {planning}"
+        )
         self._link: _Link | None = None
+        host.on_discard.append(self._discard)
 
     async def run(self, sql: str, parameters: Sequence[bytes | None]) -> PGresult:
         """The parameters are in binary format. Read the result with `rows`."""
@@ -51,73 +55,100 @@ class Line:
             self._link = await self._connect()
             return await self._link.run(sql, parameters)
         except (psycopg.Error, OSError) as error:
-            raise self._database.unavailable(error) from None
+            raise self._host.failure(error) from None
 
     def rows(self, result: PGresult) -> list[tuple[Any, ...]]:
-        """All the statements of a line must return the same columns."""
+        """All the statements of one connection must return the same columns."""
         assert self._link
         loader = self._link.loader
         loader.set_pgresult(result, set_loaders=loader.pgresult is None)
         return loader.load_rows(0, result.ntuples, tuple)
 
     async def _connect(self) -> "_Link":
-        connection = await psycopg.AsyncConnection.connect(
-            autocommit=True, prepare_threshold=None, **self._settings
-        )
+        async with asyncio.timeout(self._host.timeout):
+            connection = await psycopg.AsyncConnection.connect(
+                autocommit=True, prepare_threshold=None, **self._parameters
+            )
+        link = _Link(connection, self._host.timeout)
         try:
-            cursor = await connection.execute("SELECT pg_backend_pid()")
+            found = await link.run("SELECT pg_backend_pid(), pg_is_in_recovery()", [])
+            if found.get_value(0, 1) != b"\0" and not self._host.allow_standby:
+                raise OSError(STANDBY)
             # A pooler makes up the process id that it reports. Only a direct session keeps state.
-            is_direct = await cursor.fetchone() == (connection.info.backend_pid,)
-            if is_direct:
-                await connection.execute(self._planning.encode())
+            if found.get_value(0, 0) == connection.info.backend_pid.to_bytes(4, signed=True):
+                await link.run(self._settings, None)
+                link.prepares = True
         except BaseException:
-            await connection.close()
+            link.close()
             raise
-        return _Link(connection, is_direct)
+        return link
 
-    async def close(self) -> None:
+    def _discard(self) -> None:
         if self._link:
-            self._link.close()
+            self._link.close_when_idle()
 
 
 class _Link:
     """An open connection, which the event loop watches until it is closed or breaks."""
 
-    def __init__(self, connection: psycopg.AsyncConnection[Any], prepares: bool) -> None:
+    def __init__(self, connection: psycopg.AsyncConnection[Any], timeout: float) -> None:
         self.is_open = True
+        self.prepares = False
         self.loader = Transformer(connection)
         self._libpq = connection.pgconn
         self._socket = connection.pgconn.socket
-        self._prepares = prepares
+        self._timeout = timeout
+        self._sent_at = 0.0
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._is_discarded = False
         self._prepared: dict[str, bytes] = {}
         self._loop = asyncio.get_running_loop()
         self._reply: asyncio.Future[PGresult] | None = None
         self._result: PGresult | None = None
         contextvars.Context().run(self._loop.add_reader, self._socket, self._receive)
 
-    async def run(self, sql: str, values: Sequence[bytes | None]) -> PGresult:
-        libpq, formats, name = self._libpq, [_BINARY] * len(values), self._prepared.get(sql)
+    async def run(self, sql: str, values: Sequence[bytes | None] | None) -> PGresult:
+        """With None for `values`, the SQL may be several statements."""
+        libpq, name = self._libpq, self._prepared.get(sql)
         try:
-            if name:
-                libpq.send_query_prepared(name, values, formats, _BINARY)
-            elif self._prepares:
+            if values is None:
+                libpq.send_query(sql.encode())
+            elif name:
+                libpq.send_query_prepared(name, values, [_BINARY] * len(values), _BINARY)
+            elif self.prepares:
                 name = b"once_%d" % len(self._prepared)
                 libpq.send_prepare(name, sql.encode())
             else:
-                libpq.send_query_params(sql.encode(), values, None, formats, _BINARY)
+                libpq.send_query_params(
+                    sql.encode(), values, None, [_BINARY] * len(values), _BINARY
+                )
             if libpq.flush():
                 self._loop.add_writer(self._socket, self._send_the_rest)
             self._reply = self._loop.create_future()
+            self._sent_at = self._loop.time()
+            if self._watchdog is None:
+                self._watch()
             result = await self._reply
         except BaseException:
             self.close()  # or this run's answer could be taken for the next one's
             raise
+        self._reply = None
+        if self._is_discarded:
+            self._loop.call_soon(self.close_when_idle)  # once the caller has read the rows
         if result.status == _FAILED:
             raise psycopg.errors.error_from_result(result)
         if name and sql not in self._prepared:
             self._prepared[sql] = name
             return await self.run(sql, values)
         return result
+
+    def _watch(self) -> None:
+        """One timer serves many runs: setting one for each would cost a lone caller."""
+        self._watchdog, left = None, self._sent_at + self._timeout - self._loop.time()
+        if self._reply and left > 0:
+            self._watchdog = self._loop.call_later(left, self._watch)
+        elif self._reply and not self._reply.done():
+            self._fail(TimeoutError(f"no answer within {self._timeout:g} s"))
 
     def _send_the_rest(self) -> None:
         try:
@@ -142,14 +173,21 @@ class _Link:
         except psycopg.Error as error:
             self._fail(error)
 
-    def _fail(self, error: psycopg.Error) -> None:
+    def _fail(self, error: Exception) -> None:
         self.close()
         if self._reply and not self._reply.done():
             self._reply.set_exception(error)
 
+    def close_when_idle(self) -> None:
+        self._is_discarded = True
+        if self._reply is None:
+            self.close()
+
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
+            if self._watchdog:
+                self._watchdog.cancel()
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
             self._libpq.finish()

@@ -1,33 +1,24 @@
 """The two writes of a call that meets no fault: its first claim, and its success straight after.
 
-Nearly all writes are these, so each has a lean statement. What is the same for all of them is
-spelled in the SQL, and their journal entries are two columns of the record instead of two rows.
+Nearly all writes are these, so each has a lean statement. What is the same for all of them is a
+literal in the SQL, and their journal entries are two columns of the record instead of two rows.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    CompoundSelect,
-    Update,
-    cast,
-    null,
-    select,
-    union_all,
-    update,
-)
+from sqlalchemy import ColumnElement, CompoundSelect, Update, cast, null, select, union_all, update
 
 from temporal_once._rules.record import Change, Record
 from temporal_once._rules.states import State
-from temporal_once._store import wire
-from temporal_once._store.clock import Now
-from temporal_once._store.literals import spelled
-from temporal_once._store.statements import changed_values, inserted_values, to_text
+from temporal_once._store.driver import Columns
+from temporal_once._store.expressions import Now, sql_literal
+from temporal_once._store.records import FIXED, changed_values, getter, inserted_values, to_text
 from temporal_once._store.tables import journal, operations
 
-_UNTROUBLED = {
+_WITHOUT_FAULTS = {
     "generation": 1,
     "sends": 1,
     "doubt": False,
@@ -38,7 +29,7 @@ _UNTROUBLED = {
     "checkpoints": None,
 }
 _CLAIM = {
-    **_UNTROUBLED,
+    **_WITHOUT_FAULTS,
     "event": "claimed",
     "state": State.RUNNING,
     "revision": 1,
@@ -47,7 +38,7 @@ _CLAIM = {
     "purge_in": None,
 }
 _SUCCESS = {
-    **_UNTROUBLED,
+    **_WITHOUT_FAULTS,
     "event": "succeeded",
     "state": State.SUCCEEDED,
     "revision": 2,
@@ -58,33 +49,16 @@ _SUCCESS = {
 # Only the sender that holds the claim writes "succeeded", so these stay as they are.
 _KEPT = ("namespace", "task_queue", "workflow_id", "owner")
 
-# What differs from call to call, in the order of the statements' parameters.
-CLAIM_COLUMNS = {
-    "id": wire.UUID,
-    "name": wire.NAME,
-    "key": wire.TEXT,
-    "namespace": wire.NAME,
-    "task_queue": wire.NAME,
-    "workflow_id": wire.TEXT,
-    "context": wire.TEXT,
-    "request": wire.BYTES,
-    "request_size": wire.NUMBER,
-    "owner": wire.NUMBER,
-    "stops_in": wire.DURATION,
-    "check_in": wire.DURATION,
-    "detail": wire.TEXT,
-}
-SUCCESS_COLUMNS = {
-    "id": wire.UUID,
-    "result": wire.BYTES,
-    "owner": wire.NUMBER,
-    "result_size": wire.NUMBER,
-    "purge_in": wire.DURATION,
-}
+# What differs from call to call, in the order of `claim_row` and `success_row`.
+CLAIM_COLUMNS = (*FIXED, *_KEPT, "stops_in", "check_in", "detail")
+SUCCESS_COLUMNS = ("id", "result", "owner", "result_size", "purge_in")
 
 
-def _getter(fields: Iterable[str]) -> Callable[[Change], tuple[Any, ...]]:
-    return attrgetter(*(f"record.{f}" if f in Record.__struct_fields__ else f for f in fields))
+class WriteKind(Enum):
+    FIRST_CLAIM = auto()
+    PROMPT_SUCCESS = auto()
+    PLAIN_UPDATE = auto()  # a record and its journal entry, and nothing more
+    GENERAL = auto()
 
 
 def _matcher(constants: Mapping[str, Any]) -> Callable[[Change], bool]:
@@ -95,32 +69,41 @@ def _matcher(constants: Mapping[str, Any]) -> Callable[[Change], bool]:
     return lambda change: (of_record(change.record), of_change(change)) == expected
 
 
-is_first_claim = _matcher(_CLAIM)
-is_prompt_success = _matcher(_SUCCESS)
-success_row = _getter(SUCCESS_COLUMNS)
-_before_detail = _getter(list(CLAIM_COLUMNS)[:-1])
+_is_first_claim, _is_prompt_success = _matcher(_CLAIM), _matcher(_SUCCESS)
+success_row = getter(SUCCESS_COLUMNS)
+_before_detail = getter(CLAIM_COLUMNS[:-1])
+
+
+def kind_of(change: Change) -> WriteKind:
+    if change.opens or change.closes or change.wakes or change.evidence:
+        return WriteKind.GENERAL
+    for payload in change.payloads:
+        if payload.blob:
+            return WriteKind.GENERAL
+    if change.record.revision == 1:
+        return WriteKind.FIRST_CLAIM if _is_first_claim(change) else WriteKind.GENERAL
+    return WriteKind.PROMPT_SUCCESS if _is_prompt_success(change) else WriteKind.PLAIN_UPDATE
 
 
 def claim_row(change: Change) -> tuple[Any, ...]:
     return *_before_detail(change), to_text(change.detail or {})
 
 
-def _spelled(constants: Mapping[str, Any]) -> dict[str, ColumnElement[Any]]:
-    return {name: spelled(value) for name, value in constants.items()}
+def _literals(constants: Mapping[str, Any]) -> dict[str, ColumnElement[Any]]:
+    return {name: sql_literal(value) for name, value in constants.items()}
 
 
-def claim_values(new: Mapping[str, Any], now: ColumnElement[float]) -> dict[str, Any]:
-    return {**inserted_values({**new, **_spelled(_CLAIM)}, now), "first_claim": new["detail"]}
+def claim_values(new: Columns, now: ColumnElement[float]) -> dict[str, Any]:
+    return {**inserted_values({**new, **_literals(_CLAIM)}, now), "first_claim": new["detail"]}
 
 
-def success(new: Mapping[str, Any], same_record: ColumnElement[bool]) -> Update:
+def success(new: Columns, same_record: ColumnElement[bool]) -> Update:
     kept = {name: operations.c[name] for name in _KEPT}
-    values = changed_values({**new, **kept, **_spelled(_SUCCESS)}, operations.c, Now())
+    values = changed_values({**new, **kept, **_literals(_SUCCESS)}, operations.c, Now())
     changed = {name: value for name, value in values.items() if name not in kept}
-    claimed = operations.c.revision == _spelled(_CLAIM)["revision"]
     # After a failover that lost the claim, the record at that revision can be someone else's.
-    ours = same_record, claimed, operations.c.owner == new["owner"]
-    return update(operations).where(*ours).values(**changed, succeeded_at=Now())
+    ours = operations.c.revision == sql_literal(1), operations.c.owner == new["owner"]
+    return update(operations).where(same_record, *ours).values(**changed, succeeded_at=Now())
 
 
 def whole_journal(serial: int) -> CompoundSelect[Any]:
@@ -128,7 +111,7 @@ def whole_journal(serial: int) -> CompoundSelect[Any]:
 
     def held(constants: Mapping[str, Any], at: Any, detail: Any, marker: Any) -> Any:
         values = {
-            **_spelled({**constants, "note": 0, "evidence": None}),
+            **_literals({**constants, "note": 0, "evidence": None}),
             "operation": operations.c.serial,
             "at": at,
             "detail": detail,

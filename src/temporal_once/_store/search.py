@@ -18,31 +18,31 @@ from sqlalchemy import (
     Select,
     false,
     func,
-    literal_column,
     or_,
     select,
     true,
 )
 
 from temporal_once._rules.states import State
-from temporal_once._store.clock import Now
-from temporal_once._store.filing import filed_below
-from temporal_once._store.tables import operations, terms
-from temporal_once._store.terms import (
-    ERA,
+from temporal_once._rules.text import as_operation_id, is_storable
+from temporal_once._store import operation_views as views
+from temporal_once._store.driver import driver_of
+from temporal_once._store.expressions import Now, sql_literal
+from temporal_once._store.search_index import (
     LONGEST_TERM,
-    era_of,
-    eras_among,
+    PARTITION_SIZE,
+    first_unindexed,
     first_workflow,
-    key_values,
+    partition_of,
+    partitions_among,
 )
-from temporal_once.operator import queries
-from temporal_once.operator.views import Page
+from temporal_once._store.tables import operations, terms
+from temporal_once._store.views import Page
 
 # Two common filters that never meet would otherwise walk an index to its end in one read.
 CANDIDATES_PER_PAGE = 20_000
-# A term is looked up once for each era that a page covers.
-SERIALS_PER_PAGE = 2_000 * ERA
+# A term is looked up once for each partition that a page covers.
+SERIALS_PER_PAGE = 2_000 * PARTITION_SIZE
 TENANT_FIELDS = ("tenant", "tenant_id")
 # A batch that waits for a lock takes its serials later than its timestamp.
 _ORDER_SLACK_SECONDS = 5.0
@@ -79,7 +79,9 @@ class _Index(NamedTuple):
         between = (self.serial >= among.start) & (self.serial < among.stop)
         query = select(self.serial).where(self.where, between)
         if self.term:
-            query = query.where(terms.c.era.in_(eras_among(among))).order_by(terms.c.era.desc())
+            query = query.where(terms.c.partition.in_(partitions_among(among))).order_by(
+                terms.c.partition.desc()
+            )
         return query.order_by(self.serial.desc())
 
 
@@ -87,17 +89,21 @@ def _index_of(term: str) -> _Index:
     return _Index(terms.c.operation, terms.c.term == term[:LONGEST_TERM], term[:LONGEST_TERM])
 
 
-def _is_filed(term: str, serial: ColumnElement[int]) -> Select[int]:
+def _is_indexed(term: str, serial: ColumnElement[int]) -> Select[int]:
     other = terms.alias()
-    row = other.c.era == era_of(serial), other.c.term == term, other.c.operation == serial
+    row = (
+        other.c.partition == partition_of(serial),
+        other.c.term == term,
+        other.c.operation == serial,
+    )
     return select(other.c.operation).where(*row).correlate_except(other)
 
 
 def page(connection: Connection, wanted: Filter, before: int | None, limit: int) -> Page:
-    floor, end = queries.serial_range(connection)
+    floor, end = views.serial_range(connection)
     before = end if before is None else max(0, min(before, end))
-    unfiled = filed_below(connection) or end
-    indexes, conditions = _plan(connection, wanted, unfiled)
+    unindexed = first_unindexed(connection) or end
+    indexes, conditions = _plan(connection, wanted, range(floor, unindexed))
     now = connection.execute(select(Now())).scalar_one()
     if wanted.older_than is not None:
         moment = now - wanted.older_than.total_seconds()
@@ -112,14 +118,14 @@ def page(connection: Connection, wanted: Filter, before: int | None, limit: int)
     found: list[int] = []
     stop = before
     termless = [index for index in indexes if index.term is None]
-    for low, usable in ((max(floor, unfiled), termless), (floor, indexes)):
+    for low, usable in ((max(floor, unindexed), termless), (floor, indexes)):
         if stop > low:
             serials, stop = _walk(connection, usable, conditions, range(low, stop), limit + 1)
             found += serials
             if len(found) > limit or stop > low:
                 break
     more = found[limit - 1] if len(found) > limit else stop if stop > floor else None
-    listed = queries.list_operations(connection, operations.c.serial.in_(found[:limit]))
+    listed = views.list_operations(connection, operations.c.serial.in_(found[:limit]))
     return Page(operations=listed, before=more)
 
 
@@ -140,7 +146,7 @@ def _walk(
     indexes = indexes or [_Index(operations.c.serial, true())]
     stop, walked = min(((reach(index), index) for index in indexes), key=lambda pair: pair[0])
     others = {index.term for index in indexes} - {walked.term}
-    probes = [_is_filed(term, walked.serial) for term in others if term]
+    probes = [_is_indexed(term, walked.serial) for term in others if term]
     probes.append(select(_row.c.serial).where(_row.c.serial == walked.serial, *conditions))
     passes = (probe.scalar_subquery().is_not(None) for probe in probes)
     matching = walked.walk(range(stop, among.stop)).where(*passes)
@@ -148,14 +154,14 @@ def _walk(
 
 
 def _plan(
-    connection: Connection, wanted: Filter, unfiled: int
+    connection: Connection, wanted: Filter, indexed: range
 ) -> tuple[list[_Index], list[ColumnElement[bool]]]:
     """The indexes that could be walked, and all that a record must satisfy."""
     indexes: list[_Index] = []
     conditions: list[ColumnElement[bool]] = []
 
     def require_term(typed: str) -> str:
-        term = _as_stored(connection, typed, unfiled)
+        term = _as_stored(connection, typed, indexed)
         if term is None:
             indexes.append(_Index(operations.c.serial, false()))
             return ""
@@ -167,24 +173,24 @@ def _plan(
         conditions.append(_row.c.state == state.value)
         if state is State.RUNNING:
             # Adding zero keeps the primary key from being chosen for its order.
-            running = queries.IS_UNSETTLED & (operations.c.state == state.value)
-            indexes.append(_Index(operations.c.serial + literal_column("0"), running))
+            running = views.IS_UNSETTLED & (operations.c.state == state.value)
+            indexes.append(_Index(operations.c.serial + sql_literal(0), running))
         elif state is not State.SUCCEEDED:
-            unusual = queries.IS_UNUSUAL & (operations.c.state == state.value)
+            unusual = views.IS_UNUSUAL & (operations.c.state == state.value)
             indexes.append(_Index(operations.c.serial, unusual))
     if wanted.name:
         conditions.append(_row.c.name == require_term(wanted.name))
     if wanted.workflow:
-        first = first_workflow(connection.dialect.name, _row)
+        first = first_workflow(driver_of(connection), _row)
         conditions.append(first == require_term(wanted.workflow))
     if wanted.tenant:
         conditions.append(_has_field(TENANT_FIELDS, require_term(wanted.tenant)))
     for name, value in wanted.key.items():
         conditions.append(_has_field((name,), require_term(value)))
     if wanted.search:
-        id = queries.as_uuid(wanted.search)
-        serial = id and queries.serial_of(connection, id)
-        if serial and not _exists(connection, wanted.search.strip(), unfiled):
+        id = as_operation_id(wanted.search)
+        serial = id and views.serial_of(connection, id)
+        if serial and not _exists(connection, wanted.search.strip(), indexed):
             indexes.append(_Index(operations.c.serial, operations.c.serial == serial))
             conditions.append(_row.c.serial == serial)
         else:
@@ -194,44 +200,41 @@ def _plan(
     return indexes, conditions
 
 
-def _as_stored(connection: Connection, typed: str, unfiled: int) -> str | None:
+def _as_stored(connection: Connection, typed: str, indexed: range) -> str | None:
     """The term that was meant: pasting adds spaces, and keyboards differ in composition."""
-    if not queries.is_storable(typed):
+    if not is_storable(typed):
         return None
     forms = [unicodedata.normalize(form, typed.strip()) for form in ("NFC", "NFD")]
     *likelier, last = dict.fromkeys((typed, typed.strip(), *forms))
-    return next((term for term in likelier if _exists(connection, term, unfiled)), last) or None
+    return next((term for term in likelier if _exists(connection, term, indexed)), last) or None
 
 
-def _exists(connection: Connection, term: str, unfiled: int) -> bool:
-    serials = range(queries.serial_range(connection)[0], unfiled)
-    for stop in range(serials.stop, serials.start, -SERIALS_PER_PAGE):
-        among = range(serials.start, stop)[-SERIALS_PER_PAGE:]
+def _exists(connection: Connection, term: str, indexed: range) -> bool:
+    for stop in range(indexed.stop, indexed.start, -SERIALS_PER_PAGE):
+        among = range(indexed.start, stop)[-SERIALS_PER_PAGE:]
         if connection.scalar(_index_of(term).walk(among).limit(1)):
             return True
-    recent = select(_row.c.serial).where(_row.c.serial >= unfiled, _has_term(connection, term))
+    recent = select(_row.c.serial).where(_row.c.serial >= indexed.stop, _has_term(connection, term))
     return connection.scalar(recent.limit(1)) is not None
 
 
 def _has_field(names: tuple[str, ...], value: str) -> ColumnElement[bool]:
     # In JSON, only a field can hold `":"` unescaped. Not LIKE, which ignores case on SQLite.
     members = [
-        msgspec.json.encode({name: value}).decode()[2:-1]
-        for name in names
-        if queries.is_storable(name)
+        msgspec.json.encode({name: value}).decode()[2:-1] for name in names if is_storable(name)
     ]
     needles = [start + member for member in members for start in '".']
     return or_(false(), *(func.replace(_row.c.key, n, "") != _row.c.key for n in needles))
 
 
 def _has_term(connection: Connection, term: str) -> ColumnElement[bool]:
-    """Whether or not the record is filed. The index is quicker, but cuts long terms short."""
-    dialect = connection.dialect.name
-    value = key_values(dialect, _row).c.value
+    """Whether or not the record is indexed. The index is quicker, but cuts long terms short."""
+    driver = driver_of(connection)
+    value = driver.json_values(_row.c.key).c.value
     return or_(
-        _is_filed(term, _row.c.serial).exists() if len(term) < LONGEST_TERM else false(),
+        _is_indexed(term, _row.c.serial).exists() if len(term) < LONGEST_TERM else false(),
         _row.c.name == term,
-        first_workflow(dialect, _row) == term,
+        first_workflow(driver, _row) == term,
         select(value).where(value == term).correlate(_row).exists(),
     )
 

@@ -35,7 +35,7 @@ class Kind:
     def _items(self, values: Sequence[Any]) -> bytes:
         if self._remembered or None in values:
             return b"".join(map(self._remembered or self._item, values))
-        # The same as above, with no Python code run for each item.
+        # What `_item` does, with no Python code run for each item.
         encoded = list(map(self.encode, values))
         parts = encoded * 2
         parts[::2], parts[1::2] = map(_size, map(len, encoded)), encoded
@@ -58,8 +58,16 @@ class _Uuids(Kind):
 
 
 UUID = _Uuids(postgresql.UUID(as_uuid=False), 2950, _from_hex)
-BYTES = Kind(LargeBinary(), 17, bytes)
-TEXT = Kind(Text(), 25, str.encode)
-NAME = Kind(Text(), 25, str.encode, repeats=True)
-NUMBER = Kind(BigInteger(), 20, Struct("!q").pack)
-DURATION = Kind(Double(), 701, Struct("!d").pack, repeats=True)
+_BYTES = Kind(LargeBinary(), 17, bytes)
+_TEXT = Kind(Text(), 25, str.encode)
+_NAME = Kind(Text(), 25, str.encode, repeats=True)
+_NUMBER = Kind(BigInteger(), 20, Struct("!q").pack)
+_DURATION = Kind(Double(), 701, Struct("!d").pack, repeats=True)
+COLUMNS = {
+    "id": UUID,
+    **dict.fromkeys(("request", "result"), _BYTES),
+    **dict.fromkeys(("key", "workflow_id", "context", "detail"), _TEXT),
+    **dict.fromkeys(("name", "namespace", "task_queue"), _NAME),
+    **dict.fromkeys(("request_size", "result_size", "owner"), _NUMBER),
+    **dict.fromkeys(("stops_in", "check_in", "purge_in"), _DURATION),
+}

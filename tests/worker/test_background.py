@@ -5,12 +5,14 @@ import shutil
 
 import pytest
 from temporalio.client import Client
+from temporalio.common import MetricMeter
 from temporalio.testing import WorkflowEnvironment
 
 from storefront.stack import free_port
 from temporal_once._store.database import Database
-from temporal_once._worker.background import relay
+from temporal_once._worker.background import Background
 from temporal_once.inbox import Inbox, Source
+from temporal_once.inbox.relay import OutboxRelay
 from tests.inbox.support import event
 from tests.support.postgres import Cluster, find_binaries
 from tests.support.waiting import eventually
@@ -25,9 +27,9 @@ async def test_a_message_arrives_after_both_were_down(stack, caplog):
     database = Database(cluster.url())
     stack.push_async_callback(database.close)
     client = await Client.connect(f"127.0.0.1:{port}", lazy=True)
-    relaying = asyncio.create_task(relay(database, client))
-    stack.push_async_callback(asyncio.wait, [relaying])
-    stack.callback(relaying.cancel)
+    background = Background(lambda: client, MetricMeter.noop)
+    background.repeat("relay", OutboxRelay(database, background.client).deliver_due)
+    stack.push_async_callback(background.close)
 
     await eventually(lambda: "cannot be used" in caplog.text)
     await asyncio.to_thread(cluster.start)

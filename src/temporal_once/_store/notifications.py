@@ -1,0 +1,220 @@
+"""Changes a source's subjects: lock the source, read from it, and write back what changed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from sqlalchemy import Connection, func, insert, select, update
+
+from temporal_once._rules.notifications import Mark, Notification, Ruling
+from temporal_once._rules.reviews import ReviewKind, ReviewRequest, Signature
+from temporal_once._rules.subjects import Report, Settlement, SourceRules, SubjectRecord
+from temporal_once._store import operations, outbox, reviews
+from temporal_once._store.database import Database
+from temporal_once._store.driver import Bulk, Columns, Driver, driver_of
+from temporal_once._store.expressions import (
+    Now,
+    among,
+    bulk_insert,
+    execute_many,
+    insert_from,
+    insert_if_absent,
+    types_of,
+)
+from temporal_once._store.subjects import decode_record, rules_of
+from temporal_once._store.tables import (
+    deliveries,
+    digest_key,
+    findings,
+    marks,
+    sources,
+    subjects,
+    watchers,
+)
+
+T = TypeVar("T")
+
+
+def _upsert_subject(driver: Driver, new: Columns) -> Any:
+    statement = insert_from(driver, subjects, new)
+    given = statement.excluded
+    values = {name: given[name] for name in ("head", "awaiting", "ask_at")}
+    for name in ("namespace", "workflow_id", "data"):
+        values[name] = func.coalesce(given[name], subjects.c[name])
+    return statement.on_conflict_do_update(index_elements=subjects.primary_key, set_=values)
+
+
+_SUBJECTS = Bulk(types_of(subjects), _upsert_subject)
+_MARKS, _DELIVERIES = bulk_insert(marks), bulk_insert(deliveries)
+
+
+def declare(connection: Connection, declared: Mapping[str, SourceRules]) -> None:
+    for name, rules in sorted(declared.items()):
+        if rules_of(connection, name) != rules:  # a write would wait for the source's lock
+            row = {"name": name, "rules": msgspec.json.encode(rules).decode()}
+            new = driver_of(connection).insert(sources).values(row)
+            connection.execute(new.on_conflict_do_update(index_elements=["name"], set_=row))
+
+
+def first_digest_key(connection: Connection, proposal: bytes) -> bytes:
+    connection.execute(insert_if_absent(connection, digest_key), {"id": 1, "sealed": proposal})
+    serialized: bytes = connection.execute(select(digest_key.c.sealed)).scalar_one()
+    return serialized
+
+
+def replace_digest_key(connection: Connection, serialized: bytes) -> None:
+    connection.execute(update(digest_key).values(sealed=serialized))
+
+
+async def change_sources(
+    database: Database,
+    names: Collection[str],
+    work: Callable[[Mapping[str, "LockedSource"]], T],
+    timeout: float | None = None,
+) -> T:
+    """Run `work` in one transaction, and commit what it did to the sources. It may run again."""
+    in_order = tuple(sorted(names))
+
+    def transaction(connection: Connection) -> T:
+        locked = {name: LockedSource(connection, name) for name in in_order}
+        result = work(locked)
+        for source in locked.values():
+            source.save()
+        return result
+
+    return await database.transact(transaction, locks=in_order, timeout=timeout)
+
+
+async def change_source(database: Database, name: str, work: Callable[["LockedSource"], T]) -> T:
+    return await change_sources(database, [name], lambda locked: work(locked[name]))
+
+
+class LockedSource:
+    """One lock for a source, not one for each subject, since an id can conflict across subjects."""
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.connection = connection
+        self.name = name
+        while (rules := rules_of(connection, name, lock=True)) is None:
+            connection.execute(insert_if_absent(connection, sources), {"name": name, "rules": "{}"})
+        self.rules = rules
+        self.now = connection.execute(select(Now())).scalar_one()
+        self.records: dict[str, SubjectRecord] = {}
+        self.marks: dict[str, Mark] = {}
+        self.data: dict[str, bytes] = {}  # for subjects whose data changes
+        self.workflows: dict[str, tuple[str, str]] = {}  # the namespace and id that each maps to
+        self._stored_records: dict[str, tuple[str | None, int]] = {}
+        self._stored_marks: set[str] = set()
+        self._deliveries: list[tuple[Any, ...]] = []
+        self._notes: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+        self._reviews: defaultdict[tuple[str, ReviewKind], list[ReviewRequest]] = defaultdict(list)
+
+    def load_marks(self, names: Collection[str]) -> None:
+        query = select(*marks.c["name", *Mark._fields]).where(
+            marks.c.source == self.name, among(self.connection, marks.c.name, names)
+        )
+        self.marks = {name: Mark(*rest) for name, *rest in self.connection.execute(query).all()}
+        self._stored_marks = set(self.marks)
+
+    def load_records(self, names: Collection[str]) -> None:
+        query = select(*subjects.c["subject", "head", "namespace", "workflow_id"]).where(
+            subjects.c.source == self.name, among(self.connection, subjects.c.subject, names)
+        )
+        stored = {}
+        for subject, text, namespace, workflow_id in self.connection.execute(query).all():
+            stored[subject] = text
+            if workflow_id is not None:
+                self.workflows[subject] = namespace, workflow_id
+        for subject in names:
+            text = stored.get(subject)
+            record = self.records[subject] = decode_record(text) if text else SubjectRecord(subject)
+            self._stored_records[subject] = text, record.sequence
+
+    def record(self, subject: str) -> SubjectRecord:
+        self.load_records([subject])
+        return self.records[subject]
+
+    def reserve_delivery_numbers(self, count: int) -> Sequence[int]:
+        return driver_of(self.connection).reserve_numbers(
+            self.connection, deliveries.c.number, count
+        )
+
+    def log(self, number: int, event: Notification, ruling: Ruling, data: bytes) -> None:
+        content = event.id, event.subject, _version_text(event.version), event.state
+        decided = ruling.decision.value, ruling.reason.value
+        self._deliveries.append((number, self.now, self.name, *content, *decided, data))
+        self.request_reviews(ruling.reviews)
+
+    def notify(self, operation: str, number: int, event: Notification) -> None:
+        """Note a delivery in the journal of the operation that it names, and have that checked."""
+        about = {"source": self.name, "subject": event.subject, "id": event.id}
+        self._notes[operation].append({**about, "state": event.state, "delivery": number})
+
+    def request_reviews(self, requests: Iterable[ReviewRequest | None]) -> None:
+        for request in filter(None, requests):
+            self._reviews[request.subject, request.kind].append(request)
+
+    def record_finding(
+        self,
+        subject: str,
+        settlement: Settlement,
+        report: Report | None,
+        data: bytes,
+        *,
+        began: float | None = None,
+        signature: Signature | None = None,
+    ) -> None:
+        """Keep what a query or a person found, and close its reviews with a link to it."""
+        about = {"source": self.name, "subject": subject}
+        row: dict[str, Any] = {"outcome": settlement.outcome.value, "began_at": began, "data": data}
+        if report:
+            row |= {"version": _version_text(report.version), "state": report.state}
+        if signature:
+            row |= {"decided_by": signature.by, "reason": signature.reason}
+        new = insert(findings).values(at=self.now, **about, **row).returning(findings.c.number)
+        evidence = {"finding": self.connection.execute(new).scalar_one()}
+        if kinds := settlement.closes:
+            resolution = "decided" if signature else "status_query"
+            reviews.close_reviews(self.connection, about, kinds, resolution, evidence, signature)
+        self.request_reviews([settlement.review])
+
+    def save(self) -> None:
+        connection, rows, announced = self.connection, [], []
+        for subject, record in self.records.items():
+            stored, sequence = self._stored_records[subject]
+            text = msgspec.json.encode(record).decode()
+            if text != stored:
+                workflow = self.workflows.get(subject, (None, None))
+                row = self.name, subject, text, record.awaiting_verification, record.ask_at
+                rows.append((*row, *workflow, self.data.get(subject)))
+            if record.sequence != sequence:
+                announced.append(subject)
+        new_marks = sorted(self.marks.keys() - self._stored_marks)
+        execute_many(connection, _DELIVERIES, self._deliveries)
+        execute_many(connection, _SUBJECTS, rows)
+        execute_many(connection, _MARKS, [(self.name, n, *self.marks[n]) for n in new_marks])
+        for (subject, kind), requests in self._reviews.items():
+            about = {"source": self.name, "subject": subject}
+            evidence = {"deliveries": sorted({n for each in requests for n in each.deliveries})}
+            reviews.open_review(connection, about, kind.value, requests[0].summary, evidence)
+        if announced:
+            outbox.announce(connection, self.name, self._audience(announced), self.now)
+        if self._notes:
+            named = list(operations.by_reference(connection, self._notes))
+            notes = [(row, detail) for id, row in named for detail in self._notes[id]]
+            operations.add_notes(
+                connection, [operations.note_row(r, "notified", d) for r, d in notes]
+            )
+            operations.check_soon(connection, {row.id for _, row in named})
+
+    def _audience(self, changed: list[str]) -> set[tuple[str, str, str]]:
+        watching = select(*watchers.c["subject", "namespace", "workflow_id"]).where(
+            watchers.c.source == self.name, among(self.connection, watchers.c.subject, changed)
+        )
+        mapped = {(name, *self.workflows[name]) for name in changed if name in self.workflows}
+        return mapped | {(a, b, c) for a, b, c in self.connection.execute(watching)}
+
+
+def _version_text(version: int | None) -> str | None:
+    return None if version is None else str(version)

@@ -1,0 +1,66 @@
+"""Reads operations and their journals for people."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, exists, func, select
+
+from temporal_once._rules.states import State
+from temporal_once._rules.text import as_operation_id
+from temporal_once._store.expressions import Now, sql_literal
+from temporal_once._store.fast_path import whole_journal
+from temporal_once._store.operations import by_reference
+from temporal_once._store.reviews import IS_OPEN, list_reviews
+from temporal_once._store.tables import operations, reviews
+from temporal_once._store.views import NoSuchItem, OperationView, Review
+
+# The conditions of two partial indexes. SQLite uses one only if a query has its very literals.
+IS_UNSETTLED = operations.c.check_at.is_not(None)
+IS_UNUSUAL = operations.c.state.not_in([sql_literal(State.RUNNING), sql_literal(State.SUCCEEDED)])
+UNATTENDED_AFTER_SECONDS = 600
+IS_UNATTENDED = IS_UNSETTLED & (operations.c.check_at < Now() - UNATTENDED_AFTER_SECONDS)
+
+_VIEW = [
+    *(operations.c[field] for field in OperationView.model_fields if field in operations.c),
+    exists().where(reviews.c.operation == operations.c.id, IS_OPEN).label("under_review"),
+    IS_UNATTENDED.label("unattended"),
+]
+
+
+def serial_range(connection: Connection) -> tuple[int, int]:
+    first, last = (connection.scalar(select(f(operations.c.serial))) for f in (func.min, func.max))
+    return first or 0, (last or 0) + 1
+
+
+def list_operations(connection: Connection, *which: ColumnElement[bool]) -> list[OperationView]:
+    query = select(*_VIEW).where(*which).order_by(operations.c.serial.desc())
+    return [OperationView.model_validate(row) for row in connection.execute(query)]
+
+
+def serial_of(connection: Connection, id: str) -> int | None:
+    """From the record's id, or from the id that a later generation gave the provider."""
+    return next((row.serial for _, row in by_reference(connection, [id])), None)
+
+
+def find_operation(connection: Connection, given: str) -> OperationView:
+    id = as_operation_id(given)
+    if id is None:
+        raise NoSuchItem(f"{given!r} is not an operation id. Search by key to find the id.")
+    if found := list_operations(connection, operations.c.serial == serial_of(connection, id)):
+        return found[0]
+    raise NoSuchItem(f"There is no operation {id}.")
+
+
+def journal_of(connection: Connection, serial: int) -> Sequence[Row[Any]]:
+    journal = whole_journal(serial).subquery()
+    ordered = select(journal).order_by(journal.c.revision, journal.c.note != 0, journal.c.at)
+    return connection.execute(ordered).all()
+
+
+def history_of(
+    connection: Connection, of: OperationView
+) -> tuple[Sequence[Row[Any]], list[Review], OperationView | None]:
+    """Its journal, its reviews and its undo."""
+    undo = list_operations(connection, operations.c.id == of.undo) if of.undo else []
+    found = list_reviews(connection, operation=of.id)
+    return journal_of(connection, of.serial), found, next(iter(undo), None)

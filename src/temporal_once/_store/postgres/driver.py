@@ -1,0 +1,199 @@
+"""PostgreSQL, through psycopg or whichever DBAPI a user's engine has."""
+
+import asyncio
+import socket
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any
+
+import msgspec
+from sqlalchemy import (
+    JSON,
+    URL,
+    Column,
+    ColumnElement,
+    Connection,
+    Engine,
+    FromClause,
+    Integer,
+    Table,
+    Text,
+    any_,
+    cast,
+    create_engine,
+    func,
+    literal,
+    literal_column,
+    select,
+    text,
+    type_coerce,
+)
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from temporal_once._extras import requiring
+from temporal_once._rules.record import Change
+from temporal_once._store.driver import Bulk, Driver, FastPath, Fault, Host
+from temporal_once._store.expressions import sql_literal
+from temporal_once._store.postgres import statements
+from temporal_once._store.postgres.statements import LOCK_WAIT, STANDBY
+from temporal_once.errors import ConfigurationError
+
+_MIGRATION_LOCK = int.from_bytes(b"t-once")
+_LONGEST_SETTING = 86_400.0
+# A server that vanishes must become an error, not a wait for TCP's own timeout of many minutes.
+_DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "15", "tcp_user_timeout": "30000"}
+# A host that is down must leave time to try the next, and a standby must be passed over.
+_SEVERAL_HOSTS = {"connect_timeout": "2", "target_session_attrs": "read-write"}
+# Settings of the transaction, because behind a pooler those of the session reach other clients.
+_BEGIN = text(
+    "SELECT pg_is_in_recovery(), current_setting('lock_timeout'), "
+    f"current_setting('statement_timeout'), set_config('lock_timeout', '{LOCK_WAIT}', true), "
+    "set_config('statement_timeout', :limit, true), "
+    "set_config('idle_in_transaction_session_timeout', :limit, true)"
+)
+_HAND_OVER = text(
+    "SELECT set_config('lock_timeout', :lock, true), set_config('statement_timeout', :run, true), "
+    "set_config('idle_in_transaction_session_timeout', :idle, true), "
+    "set_config('tcp_keepalives_idle', :probe, true), "
+    "set_config('tcp_keepalives_interval', '1', true)"
+)
+# The planner expects a hundred values in each key, and its statistics lack the newest rows.
+_INDEXING = text("SELECT set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true)")
+# By SQLSTATE, or else by its class. Any other is an outage.
+_FAULTS = {
+    **dict.fromkeys(("55P03", "40001", "40P01"), Fault.LOCKED),
+    **dict.fromkeys(("22", "54", "23502"), Fault.UNSTORABLE),
+    **dict.fromkeys(("23", "P0", "XX"), Fault.REJECTED),
+}
+
+
+class Postgres(Driver):
+    has_row_locks = True
+    prefers_threads = False
+
+    def checked_url(self, url: URL) -> URL:
+        if "@" in f"{url.host}{url.database}":
+            raise ConfigurationError(
+                "The database URL has a second '@'. In a password, write it as %40."
+            )
+        return url.set(drivername="postgresql")
+
+    def create_engine(self, url: URL, *, sync: bool, **options: Any) -> Engine:
+        hosts = ",".join(url.normalized_query.get("host", [url.host or ""]))
+        defaults = _DEFAULTS | (_SEVERAL_HOSTS if "," in hosts else {})
+        query = {**defaults, **url.query, "client_encoding": "utf8"}
+        url = url.set(drivername="postgresql+psycopg", query=query)
+        # Behind a transaction-mode pooler, a prepared statement is on some other connection.
+        options |= {
+            "connect_args": {"prepare_threshold": None},
+            "isolation_level": "READ COMMITTED",
+        }
+        with requiring("postgres", ConfigurationError):
+            if sync:
+                return create_engine(url, **options)
+            return create_async_engine(url, **options).sync_engine
+
+    def adapt_engine(self, engine: Engine) -> Engine:
+        return engine.execution_options(isolation_level="READ COMMITTED")
+
+    def check_before_connecting(self, engine: Engine, *, create: bool) -> None:
+        proactor = getattr(asyncio, "ProactorEventLoop", ())
+        needs_selector = engine.dialect.is_async and engine.dialect.driver == "psycopg"
+        if needs_selector and isinstance(asyncio.get_running_loop(), proactor):
+            raise ConfigurationError(
+                "psycopg cannot run on Windows' default event loop. Start the program with "
+                "asyncio.Runner(loop_factory=asyncio.SelectorEventLoop), or pass a sync Engine."
+            )
+
+    def check_server(self, connection: Connection, *, is_empty: bool) -> str | None:
+        settings = map(func.current_setting, ("synchronous_commit", "server_encoding"))
+        durability, encoding = connection.execute(select(*settings)).one()
+        if durability == "off":
+            return (
+                "has synchronous_commit=off, so a crash can forget a claim and repeat its effect. "
+                "Run: ALTER ROLE <the worker's role> SET synchronous_commit = on."
+            )
+        if is_empty and encoding != "UTF8":
+            return (
+                f"has the encoding {encoding}, which cannot hold every key. Use one made with: "
+                "CREATE DATABASE <name> ENCODING 'UTF8' TEMPLATE template0."
+            )
+        return None
+
+    def begin(self, connection: Connection, *, writes: bool, standby: bool, timeout: float) -> None:
+        found = connection.execute(_BEGIN, {"limit": _milliseconds(timeout)}).one()
+        if found[0] and not standby:
+            raise OSError(STANDBY)
+        connection.info["once_limits"] = {"lock": found[1], "run": found[2]}
+
+    def hand_over(self, connection: Connection, seconds: float, timeout: float) -> None:
+        # The body may be idle for as long as its attempt lasts, so TCP has to notice a lost host.
+        limits = {"idle": _milliseconds(seconds), "probe": str(int(timeout))}
+        connection.execute(_HAND_OVER, connection.info["once_limits"] | limits)
+
+    def abort(self, connection: Any) -> None:
+        if hasattr(connection, "terminate"):  # asyncpg
+            return connection.terminate()  # type: ignore[no-any-return]
+        with socket.socket(fileno=socket.dup(connection.fileno())) as duplicate:
+            return duplicate.shutdown(socket.SHUT_RDWR)
+
+    def classify(self, error: BaseException) -> Fault:
+        state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+        if not state and type(error).__name__ == "DataError":  # refused before it was sent
+            return Fault.UNSTORABLE
+        return _FAULTS.get(state) or _FAULTS.get(state[:2], Fault.OUTAGE)
+
+    def lock_schema(self, connection: Connection) -> None:
+        connection.execute(select(func.pg_advisory_xact_lock(sql_literal(_MIGRATION_LOCK))))
+
+    def plan_for_indexing(self, connection: Connection) -> None:
+        connection.execute(_INDEXING)
+
+    def insert(self, table: Table) -> Any:
+        return postgresql.insert(table)
+
+    def execute_many(self, connection: Connection, bulk: Bulk, rows: Sequence[Any]) -> None:
+        connection.execute(_built(self, bulk), {"rows": msgspec.json.encode(rows).decode()})
+
+    def among(self, column: ColumnElement[Any], values: Collection[Any]) -> ColumnElement[bool]:
+        # An array, not a join: without statistics, the planner would scan a young table to hash it.
+        listed = cast(cast(literal(msgspec.json.encode(list(values)).decode()), Text), JSON)
+        item = cast(func.json_array_elements_text(listed), column.type)
+        return column == any_(func.array(select(item).scalar_subquery()))
+
+    def reserve_numbers(self, connection: Connection, column: Column[Any], n: int) -> Sequence[int]:
+        sequence = select(func.pg_get_serial_sequence(column.table.name, column.name))
+        numbers = select(func.nextval(cast(sequence.scalar_subquery(), postgresql.REGCLASS)))
+        return sorted(connection.scalars(numbers.select_from(func.generate_series(1, n))))
+
+    def json_item(self, array: ColumnElement[str], position: int) -> ColumnElement[str]:
+        # PostgreSQL refuses JSON with an escaped NUL anywhere in it, as in an activity's id.
+        for escape, harmless in ((r"E'\\\\'", r"E'\\u005c'"), (r"E'\\u0000'", "'?'")):
+            array = func.replace(array, literal_column(escape), literal_column(harmless))
+        return type_coerce(cast(array, JSON).op("->>")(sql_literal(position)), Text)
+
+    def json_values(self, members: ColumnElement[str]) -> FromClause:
+        return func.json_each_text(cast(members, JSON)).table_valued("value")
+
+    def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]:
+        return cast(func.floor(positive), Integer)
+
+    def write_fast(self, connection: Connection, changes: Sequence[Change]) -> Sequence[bool]:
+        write = statements.CLAIMS if changes[0].record.revision == 1 else statements.SUCCESSES
+        written = set(map(str, connection.scalars(*write.for_sqlalchemy(changes))))
+        return [change.record.id in written for change in changes]
+
+    def fast_path(self, host: Host) -> FastPath:
+        with requiring("postgres", ConfigurationError):
+            from temporal_once._store.postgres.fast_path import on_libpq
+        return on_libpq(host)
+
+
+@cache
+def _built(driver: Driver, bulk: Bulk) -> Any:
+    return bulk.build(driver, statements.json_rows(bulk.columns))
+
+
+def _milliseconds(seconds: float) -> str:
+    return str(int(1000 * min(seconds, _LONGEST_SETTING)))

@@ -1,0 +1,161 @@
+"""The fast statements. Each writes or reads a whole batch in one round trip."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import (
+    ColumnElement,
+    Grouping,
+    LargeBinary,
+    Select,
+    Text,
+    Update,
+    any_,
+    bindparam,
+    cast,
+    func,
+    insert,
+    literal_column,
+    select,
+    true,
+)
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.dialects.postgresql.base import PGDialect
+from sqlalchemy.ext.compiler import compiles
+
+from temporal_once._rules.record import Change
+from temporal_once._store import fast_path, records
+from temporal_once._store.driver import Columns
+from temporal_once._store.expressions import Now, sql_literal
+from temporal_once._store.postgres import wire
+from temporal_once._store.tables import index_queue, journal, operations
+
+# Longer than another worker's commit. A batch that waits longer holds up its neighbours.
+LOCK_WAIT = "100ms"
+STANDBY = "it is a standby, whose records may be out of date"
+
+Query = tuple[str, list[bytes | None]]  # SQL, and its parameters in binary format
+_Writing = Select[Any] | Update
+
+
+@compiles(Now, "postgresql")
+def _now(*_: Any, **__: Any) -> str:
+    return "date_part('epoch', statement_timestamp())"
+
+
+def json_rows(columns: Mapping[str, Any]) -> Columns:
+    """A batch as a table. As the one JSON parameter `rows`, it costs Python next to nothing."""
+    batch = cast(cast(bindparam("rows"), Text), postgresql.JSONB)
+    row = func.jsonb_array_elements(batch).table_valued("value").c.value
+
+    def field(position: int, kind: Any) -> ColumnElement[Any]:
+        text = row.op("->>")(sql_literal(position))
+        is_binary = isinstance(kind, LargeBinary)
+        return func.decode(text, sql_literal("base64")) if is_binary else cast(text, kind)
+
+    fields = (field(n, kind).label(name) for n, (name, kind) in enumerate(columns.items()))
+    return dict(select(*fields).subquery("batch").c.items())
+
+
+def _compiled(statement: Any) -> str:
+    dialect = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+    return str(statement.compile(dialect=dialect))
+
+
+def _for_libpq(statement: _Writing) -> str:
+    """The statement sets its own lock timeout, since behind a pooler no session keeps one."""
+    setting = func.set_config(sql_literal("lock_timeout"), sql_literal(LOCK_WAIT), true())
+    return _compiled(statement.where(select(setting).scalar_subquery().is_not(None)))
+
+
+class FastWrite:
+    """For a batch as arrays, and for a lone change as plain values. It returns the ids written."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        row_of: Callable[[Change], Sequence[Any]],
+        for_one: Callable[[Columns], _Writing],
+        for_many: Callable[[Columns], _Writing],
+    ) -> None:
+        self._row_of = row_of
+        self._keys = [f"new_{name}" for name in names]
+        self._kinds = [wire.COLUMNS[name] for name in names]
+        self._sql, self._statements = [], []
+        for build, shape in ((for_one, lambda kind: kind), (for_many, postgresql.ARRAY)):
+            types = {name: shape(wire.COLUMNS[name].sql) for name in names}
+            numbered = {n: cast(literal_column(f"${names.index(n) + 1}"), types[n]) for n in names}
+            bound = {n: cast(bindparam(f"new_{n}", type_=types[n]), types[n]) for n in names}
+            self._sql.append(_for_libpq(build(numbered)))
+            self._statements.append(build(bound))
+
+    def for_libpq(self, changes: Sequence[Change]) -> Query:
+        if len(changes) == 1:
+            pairs = zip(self._kinds, self._row_of(changes[0]), strict=True)
+            return self._sql[0], [None if v is None else kind.encode(v) for kind, v in pairs]
+        columns = zip(*map(self._row_of, changes), strict=True)
+        return self._sql[1], list(map(wire.Kind.array, self._kinds, columns))
+
+    def for_sqlalchemy(self, changes: Sequence[Change]) -> tuple[_Writing, dict[str, Any]]:
+        rows, is_batch = list(map(self._row_of, changes)), len(changes) > 1
+        values = map(list, zip(*rows, strict=True)) if is_batch else rows[0]
+        return self._statements[is_batch], dict(zip(self._keys, values, strict=True))
+
+
+def _claim(statement: postgresql.Insert) -> Select[Any]:
+    absent = statement.on_conflict_do_nothing(index_elements=["id"])
+    written = absent.returning(operations.c.id, operations.c.serial).cte("written")
+    first = func.min(written.c.serial)
+    listed = func.string_agg(cast(written.c.serial, Text), sql_literal(","))
+    entry = select(first, listed).having(first.is_not(None))
+    queued = insert(index_queue).from_select(list(index_queue.c), entry).cte("queued")
+    return select(written.c.id).add_cte(queued)
+
+
+def _claim_one(new: Columns) -> Select[Any]:
+    return _claim(postgresql.insert(operations).values(fast_path.claim_values(new, Now())).inline())
+
+
+def _claim_many(arrays: Columns) -> Select[Any]:
+    unnested = (func.unnest(array).label(name) for name, array in arrays.items())
+    batch = select(*unnested, Now().label("now")).subquery()
+    values = fast_path.claim_values(dict(batch.c.items()), batch.c.now)
+    return _claim(postgresql.insert(operations).from_select(list(values), select(*values.values())))
+
+
+def _succeed_one(new: Columns) -> Update:
+    return fast_path.success(new, operations.c.id == new["id"]).returning(operations.c.id)
+
+
+def _succeed_many(arrays: Columns) -> Update:
+    # No join: planned while the table is empty, it could put the table in the outer loop.
+    position = func.array_position(arrays["id"], operations.c.id)
+    new = {name: Grouping(array)[position] for name, array in arrays.items()}
+    return fast_path.success(new, operations.c.id == any_(arrays["id"])).returning(operations.c.id)
+
+
+def _update_many() -> Select[Any]:
+    new = json_rows(records.CHANGE_COLUMNS | records.ENTRY_COLUMNS)
+    entry = (new[name] for name in records.ENTRY_COLUMNS)
+    changed = operations.c["id", "serial", "revision", "state"]
+    written = records.compare_and_swap(new).returning(*changed, *entry).cte("written")
+    values = records.journal_values(dict(written.c.items()))
+    entries = select(*values.values()).where(written.c.event.is_not(None))
+    return select(written.c.id).add_cte(insert(journal).from_select(list(values), entries).cte())
+
+
+CLAIMS = FastWrite(fast_path.CLAIM_COLUMNS, fast_path.claim_row, _claim_one, _claim_many)
+SUCCESSES = FastWrite(fast_path.SUCCESS_COLUMNS, fast_path.success_row, _succeed_one, _succeed_many)
+_UPDATES = _for_libpq(_update_many())
+_IDS = cast(bindparam("ids"), postgresql.ARRAY(wire.UUID.sql))
+_READS = _compiled(select(*records.RECORD_COLUMNS).where(operations.c.id == any_(_IDS)))
+
+
+def updates(changes: Sequence[Change]) -> Query:
+    rows = [records.change_row(change) + records.entry_row(change) for change in changes]
+    return _UPDATES, [msgspec.json.encode(rows)]
+
+
+def reads(ids: Sequence[str]) -> Query:
+    return _READS, [wire.UUID.array(ids)]

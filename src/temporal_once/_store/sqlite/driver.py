@@ -1,0 +1,147 @@
+"""SQLite, in WAL mode, with every commit synced."""
+
+import sqlite3
+from collections.abc import Collection, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from sqlalchemy import (
+    URL,
+    Column,
+    ColumnElement,
+    Connection,
+    Engine,
+    FromClause,
+    Integer,
+    Table,
+    Text,
+    cast,
+    create_engine,
+    event,
+    func,
+    select,
+)
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from temporal_once._rules.record import Change
+from temporal_once._store.driver import Bulk, Driver, FastPath, Fault, Host
+from temporal_once._store.expressions import sql_literal
+from temporal_once._store.sqlite import fast_path
+from temporal_once._store.sqlite.fast_path import BEGIN_WRITING, compiled, numbered
+from temporal_once.errors import ConfigurationError
+
+_OLDEST_VERSION = (3, 35)  # the first with RETURNING
+_READ_ONLY = "once_read_only"
+_LOCK_WAIT_SECONDS = 1.0  # the wait blocks a thread, so a longer one is made of several
+_PRAGMAS = (
+    "journal_mode=WAL",
+    "synchronous=FULL",
+    "fullfsync=ON",  # on macOS, a plain fsync stops at the drive's cache
+    # Random ids touch index pages all over the file. Keep them, and copy them back less often.
+    "cache_size=-32000",
+    "wal_autocheckpoint=10000",
+)
+_FAULTS = {
+    sqlite3.SQLITE_BUSY: Fault.LOCKED,
+    sqlite3.SQLITE_CONSTRAINT: Fault.REJECTED,
+    sqlite3.SQLITE_TOOBIG: Fault.UNSTORABLE,
+}
+
+
+class Sqlite(Driver):
+    has_row_locks = False
+    prefers_threads = True
+
+    def checked_url(self, url: URL) -> URL:
+        if url.host or url.database in (None, "", ":memory:") or url.query.get("mode") == "memory":
+            raise ConfigurationError(
+                "The SQLite URL names no file, and records must outlive the process. Use "
+                "sqlite:///once.db, or sqlite:////var/lib/once.db for an absolute path."
+            )
+        if sqlite3.sqlite_version_info < _OLDEST_VERSION:
+            raise ConfigurationError(
+                f"This Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.35 or "
+                "later. Use a Python built with a newer one, or PostgreSQL."
+            )
+        return url.set(drivername="sqlite")
+
+    def create_engine(self, url: URL, *, sync: bool, **options: Any) -> Engine:
+        options["connect_args"] = {"timeout": _LOCK_WAIT_SECONDS}
+        if sync:
+            engine = create_engine(url, **options)
+        else:
+            url = url.set(drivername="sqlite+aiosqlite")
+            engine = create_async_engine(url, **options).sync_engine
+        event.listen(engine, "connect", _on_connect)
+        event.listen(engine, "begin", _on_begin)
+        return engine
+
+    def check_before_connecting(self, engine: Engine, *, create: bool) -> None:
+        if not create and not Path(engine.url.database or "").exists():
+            raise ConfigurationError(f"There is no database at {engine.url}. Check the path.")
+
+    def begin(self, connection: Connection, *, writes: bool, standby: bool, timeout: float) -> None:
+        options: dict[str, Any] = {_READ_ONLY: not writes}
+        connection.execution_options(**options).begin()
+
+    def abort(self, connection: Any) -> None:
+        if isinstance(connection, sqlite3.Connection):
+            connection.interrupt()
+
+    def classify(self, error: BaseException) -> Fault:
+        # Entering WAL mode is part of connecting, and fails at once if several processes try.
+        cause = error.__cause__ if isinstance(error, ConnectionError) else error
+        return _FAULTS.get(getattr(cause, "sqlite_errorcode", 0) & 0xFF, Fault.OUTAGE)
+
+    def insert(self, table: Table) -> Any:
+        return sqlite.insert(table)
+
+    def execute_many(self, connection: Connection, bulk: Bulk, rows: Sequence[Any]) -> None:
+        connection.connection.cursor().executemany(_built(self, bulk), rows)
+
+    def among(self, column: ColumnElement[Any], values: Collection[Any]) -> ColumnElement[bool]:
+        listed = func.json_each(msgspec.json.encode(list(values)).decode())
+        return column.in_(select(listed.table_valued("value").c.value))
+
+    def reserve_numbers(self, connection: Connection, column: Column[Any], n: int) -> Sequence[int]:
+        last = connection.scalar(select(func.max(column))) or 0
+        return range(last + 1, last + n + 1)
+
+    def json_item(self, array: ColumnElement[str], position: int) -> ColumnElement[str]:
+        return func.json_extract(array, sql_literal(f"$[{position}]"), type_=Text)
+
+    def json_values(self, members: ColumnElement[str]) -> FromClause:
+        return func.json_each(members).table_valued("value")
+
+    def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]:
+        return cast(positive, Integer)  # which truncates: floor() is optional in SQLite
+
+    def write_fast(self, connection: Connection, changes: Sequence[Change]) -> Sequence[bool]:
+        if not connection.in_transaction():
+            connection.begin()
+        return fast_path.write(connection.connection.cursor(), changes)
+
+    def fast_path(self, host: Host) -> FastPath:
+        write = fast_path.Writer(host).write
+        return FastPath(claims=write, successes=write)
+
+
+@cache
+def _built(driver: Driver, bulk: Bulk) -> str:
+    return compiled(bulk.build(driver, numbered(bulk.columns)))
+
+
+def _on_connect(connection: Any, _: Any) -> None:
+    connection.isolation_level = None  # `_on_begin` starts transactions instead
+    cursor = connection.cursor()
+    for pragma in _PRAGMAS:
+        cursor.execute(f"PRAGMA {pragma}")
+    cursor.close()
+
+
+def _on_begin(connection: Connection) -> None:
+    reading = connection.get_execution_options().get(_READ_ONLY)
+    connection.connection.cursor().execute("BEGIN" if reading else BEGIN_WRITING)

@@ -1,0 +1,101 @@
+"""First claims and prompt successes on the DBAPI's cursor: SQLAlchemy costs more than SQLite."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from sqlalchemy import Double, PoolProxiedConnection, literal_column
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.engine.interfaces import DBAPICursor
+from sqlalchemy.ext.compiler import compiles
+
+from temporal_once._rules.record import Change
+from temporal_once._store import fast_path
+from temporal_once._store.driver import Columns, Host
+from temporal_once._store.expressions import Now
+from temporal_once._store.tables import index_queue, operations
+
+# A writer takes SQLite's lock first: upgrading a read to a write fails at once instead of waiting.
+BEGIN_WRITING = "BEGIN IMMEDIATE"
+
+
+@compiles(Now, "sqlite")
+def _now(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+def numbered(names: Iterable[str]) -> Columns:
+    return {name: literal_column(f"?{n}", Double()) for n, name in enumerate(names, 1)}
+
+
+def compiled(statement: Any) -> str:
+    return str(statement.compile(dialect=sqlite.dialect()))
+
+
+_new_claim = fast_path.claim_values(numbered(fast_path.CLAIM_COLUMNS), Now())
+_CLAIM = compiled(sqlite.insert(operations).values(_new_claim).on_conflict_do_nothing(["id"]))
+_new_success = numbered(fast_path.SUCCESS_COLUMNS)
+_SUCCESS = compiled(fast_path.success(_new_success, operations.c.id == _new_success["id"]))
+_ENQUEUE = compiled(sqlite.insert(index_queue))
+
+
+def write(cursor: DBAPICursor, changes: Sequence[Change]) -> list[bool]:
+    """Both kinds in any mix, in the cursor's transaction."""
+    written, serials = [], []
+    for change in changes:
+        if change.record.revision == 1:
+            cursor.execute(_CLAIM, fast_path.claim_row(change))
+            if cursor.rowcount:
+                serials.append(cursor.lastrowid)
+        else:
+            cursor.execute(_SUCCESS, fast_path.success_row(change))
+        written.append(cursor.rowcount == 1)
+    if serials:
+        cursor.execute(_ENQUEUE, (serials[0], ",".join(map(str, serials))))
+    return written
+
+
+class Writer:
+    """Keeps a connection and a thread, since getting either costs more than the write."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._thread = ThreadPoolExecutor(1, "temporal-once-writer")
+        self._connection: PoolProxiedConnection | None = None  # only that thread touches it
+        host.on_discard.append(self._discard)
+
+    async def write(self, changes: list[Change]) -> list[bool]:
+        async def attempt() -> list[bool]:
+            try:
+                return await loop.run_in_executor(self._thread, self._commit, changes)
+            except Exception as error:
+                raise self._host.failure(error) from None
+
+        loop = asyncio.get_running_loop()
+        written: list[bool] = await self._host.in_turn(attempt)
+        return written
+
+    def _commit(self, changes: list[Change]) -> list[bool]:
+        if self._connection is None:
+            self._connection = self._host.engine(sync=True).raw_connection()
+            self._connection.detach()
+        try:
+            cursor = self._connection.cursor()
+            cursor.execute(BEGIN_WRITING)
+            written = write(cursor, changes)
+            cursor.execute("COMMIT")
+        except BaseException:
+            self._close()
+            raise
+        return written
+
+    def _discard(self) -> None:
+        if self._connection:
+            self._thread.submit(self._close)
+
+    def _close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.rollback()  # closing would wait for the cursor to be collected
+            connection.close()
