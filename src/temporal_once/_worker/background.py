@@ -42,6 +42,7 @@ class Background:
         """Run `step` again at once if it returns True, after `idle` if False, and never if None."""
 
         async def loop() -> None:
+            self._failures.add(0, {"task": name})  # so that the first failure shows as a rate
             pause = idle
             while not self._closing.is_set():
                 try:

@@ -27,14 +27,14 @@ class DataSerializer:
     def __init__(self, data_converter: DataConverter, namespace: str) -> None:
         self.namespace = namespace
         self._data_converter = data_converter
-        self._sealer = lru_cache(maxsize=1024)(self._sealer_for)
+        self._in_context = lru_cache(maxsize=1024)(self._serializer_for)
         self._key: bytes | None = None
 
     async def serialize(self, data: Any, workflow_id: str | None) -> bytes:
         if data is None:
             return b""
         context = self.namespace, workflow_id or NO_WORKFLOW
-        serializer = self._sealer(*context)
+        serializer = self._in_context(*context)
         serialized = await serializer.serialize([data])
         is_encoded = serializer.codec is not None
         return msgspec.msgpack.encode((*context, is_encoded, serialized.blob or serialized.inline))
@@ -43,7 +43,7 @@ class DataSerializer:
         if not serialized:
             return None
         namespace, workflow_id, is_encoded, payloads = msgspec.msgpack.decode(serialized)
-        serializer = self._sealer(namespace, workflow_id)
+        serializer = self._in_context(namespace, workflow_id)
         if not is_encoded:  # stored before there was a codec
             serializer = Serializer(serializer.converter, None)
         try:
@@ -85,7 +85,7 @@ class DataSerializer:
             await database.write(notifications.replace_digest_key, serialized)
         return bytes.fromhex(key)
 
-    def _sealer_for(self, namespace: str, workflow_id: str) -> Serializer:
+    def _serializer_for(self, namespace: str, workflow_id: str) -> Serializer:
         context = WorkflowSerializationContext(namespace, workflow_id)
         converter = self._data_converter.with_context(context)
         return Serializer(converter.payload_converter, converter.payload_codec)

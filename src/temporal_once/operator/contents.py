@@ -48,7 +48,7 @@ class Contents:
         return {name: await self.read(record, value) for name, value in serialized.items() if value}
 
     async def require_codec(self, record: Record) -> None:
-        """Whoever cannot read the stored request would not seal a result as the workers do."""
+        """Whoever cannot read the stored request would encode a result wrongly."""
         request = await self.read(record, record.request or b"")
         if request.unreadable:
             raise DecisionRefused(
