@@ -98,8 +98,8 @@ async def test_a_review_is_read_and_resolved_with_the_codec(cli, sqlite_url, tmp
     scene = Scene(sqlite_url, encrypting)
     review = await scene.ambiguous("1", "two charges match")
     assert "ambiguous  charge tenant=acme order_id=1" in await cli("reviews", "list")
-    serialized = await cli("reviews", "show", review.id)
-    assert "--codec" in serialized and CARD not in serialized
+    encoded = await cli("reviews", "show", review.id)
+    assert "--codec" in encoded and CARD not in encoded
     shown = await cli("reviews", "show", review.id, *CODEC)
     assert "two charges match" in shown and f"--seen {review.revision} " in shown
 

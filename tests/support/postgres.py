@@ -32,7 +32,8 @@ def server_folder():
 
 
 class Cluster:
-    def __init__(self, **settings):
+    def __init__(self, *, standby_of=None, **settings):
+        self._primary = standby_of
         self.port = free_port()
         self._folder = server_folder()
         self._settings = {
@@ -44,7 +45,13 @@ class Cluster:
         }
 
     def __enter__(self):
-        self._run("initdb", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--no-sync")
+        if self._primary:
+            copy = "--write-recovery-conf", "--checkpoint=fast", "--no-sync"
+            self._run("pg_basebackup", *copy, "--dbname", self._primary.url())
+        else:
+            self._run(
+                "initdb", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--no-sync"
+            )
         self.start()
         return self
 
@@ -64,13 +71,16 @@ class Cluster:
         """Stop with no checkpoint, so that the next start recovers from the log."""
         self._run("pg_ctl", "stop", "--mode=immediate")
 
+    def promote(self):
+        self._run("pg_ctl", "promote", "--wait")
+
     def url(self, database="postgres"):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
 
-    def new_database(self):
+    def new_database(self, options=""):
         name = f"once_{uuid.uuid4().hex}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
     def _run(self, program, *arguments):

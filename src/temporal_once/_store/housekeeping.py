@@ -41,11 +41,15 @@ _UNDER_REVIEW = exists().where(reviews.c.operation == operations.c.id, IS_OPEN)
 
 
 def take_due(
-    connection: Connection, place: tuple[str, str, str], pauses: tuple[float, float]
+    connection: Connection,
+    place: tuple[str, str, str],
+    pauses: tuple[float, float],
+    late_by: float = 0.0,
 ) -> list[Record]:
-    """Of one namespace, task queue and activity."""
+    """Of one namespace, task queue and activity, that have been due for `late_by` seconds."""
     columns = operations.c["namespace", "task_queue", "name"]
-    return _take(connection, and_(*(c == v for c, v in zip(columns, place, strict=True))), *pauses)
+    here = (column == value for column, value in zip(columns, place, strict=True))
+    return _take(connection, and_(*here, operations.c.check_at <= Now() - late_by), *pauses)
 
 
 def take_neglected(connection: Connection, pauses: tuple[float, float]) -> list[Record]:

@@ -45,7 +45,6 @@ class SharedStore:
         # Refuses a bad URL now, and connects to nothing.
         self._database = Database(database, timeout=timeout_for(lease.total_seconds()))
         self._users = 0
-        self.sweepers: list[Sweeper] = []
 
     @cached_property
     def store(self) -> SqlStore:
@@ -126,8 +125,7 @@ class Service(GuardInterceptor):
                 sweeper = Sweeper(
                     self.guard, store, background.client, self._task_queue, activities, every
                 )
-                sweeper.start(background, self._shared.sweepers)
-                stack.callback(self._shared.sweepers.remove, sweeper)
+                sweeper.start(background)
             yield
 
 

@@ -5,15 +5,15 @@ import logging
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
-from datetime import timedelta
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
 from temporalio import activity, workflow
 from temporalio.client import Client
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
 
-from temporal_once._guard.payloads import error_type
 from temporal_once._rules.messages import (
     HEARTBEAT_TIMEOUT,
     NOT_DECLARED,
@@ -40,9 +40,7 @@ from temporal_once.inbox.verification import SubjectVerifier
 
 logger = logging.getLogger("temporal_once")
 QUERIES_AT_ONCE = 32  # for each source, on each worker
-# During a deploy, workers that lack a new source share its queue with those that have it.
-_PASS_ON_FOR = timedelta(seconds=20)
-_PASS_ON_AFTER = timedelta(milliseconds=50)
+_WAIT_FOR_ANOTHER_WORKER = 20.0
 
 
 def check_sources(sources: Iterable[Source]) -> tuple[Source, ...]:
@@ -67,6 +65,7 @@ class VerifySubject:
             args=[source, subject, False],
             schedule_to_close_timeout=QUERY_TIMEOUT,
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
+            retry_policy=RetryPolicy(maximum_attempts=1),
         )
 
 
@@ -108,20 +107,13 @@ class _Sources:
         self, source: str, subject: str, for_watcher: bool = True
     ) -> dict[str, Any] | None:
         await self._require_known(source, subject)
-        declared, info = self._sources.get(source), activity.info()
-        if not (declared and declared.query):
-            problem = f"Source {source!r} has no status query to poll. Give query=."
-            if info.started_time - info.scheduled_time > _PASS_ON_FOR:
-                raise _not_declared(problem)
-            raise ApplicationError(
-                problem, next_retry_delay=_PASS_ON_AFTER, category=ApplicationErrorCategory.BENIGN
-            )
-        try:
+        declared = self._sources.get(source)
+        if declared and declared.query:
             await heartbeating(self._verifier.query(declared, subject))
-        except Exception as error:  # the store decides when to ask again
-            raise ApplicationError(
-                str(error), type=error_type(error), non_retryable=True
-            ) from error
+        else:  # during a deploy, newer workers on this queue may have the query
+            asking = self._verifier.query_elsewhere(source, subject, _WAIT_FOR_ANOTHER_WORKER)
+            if not await heartbeating(asking) and declared:
+                raise _not_declared(f"Source {source!r} has no status query to poll. Give query=.")
         state = await self.read_subject(source, subject) if for_watcher else None
         self.relay.hurry()
         return state
@@ -173,9 +165,16 @@ async def serve_sources(
     client, queue = background.client, inbox_queue(task_queue)
     inbox = Inbox(database, sources=sources, client=client())
     await inbox.open()
-    served = _Sources(inbox.sources, database, client, queue)
+    # Due queries run on a queue that only workers with the same queries serve.
+    with_queries = sorted(name for name, source in inbox.sources.items() if source.query)
+    query_queue = f"{queue}.{sha256(repr(with_queries).encode()).hexdigest()[:8]}"
+    served = _Sources(inbox.sources, database, client, query_queue)
     activities = [served.read_subject, served.query_subject]
-    background.serve("inbox worker", queue, workflows=[VerifySubject], activities=activities)
+    background.serve("inbox worker", queue, activities=activities)
+    if with_queries:
+        background.serve(
+            "query worker", query_queue, workflows=[VerifySubject], activities=activities
+        )
     for name, source in inbox.sources.items():  # each by itself, so that none holds up another
         undelivered = Undelivered(database, client, served.serializer, source)
         background.repeat(f"undelivered messages of {name}", undelivered.judge_due, idle=1)

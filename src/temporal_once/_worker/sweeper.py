@@ -93,28 +93,30 @@ class Sweeper:
         self._guarded_activities = {guarded.name: guarded for guarded in guarded_activities}
         self._every = every
 
-    def start(self, background: Background, others: list["Sweeper"]) -> None:
-        """Joins `others`, the plugin's sweepers. A run goes to any one of those on a task queue."""
-        others.append(self)
-
-        @activity.defn(name=SWEEP)
-        async def sweep_for_all() -> bool:
-            async def sweep() -> bool:
-                here = [other for other in others if other._place == self._place]
-                return any(await asyncio.gather(*(other.sweep() for other in here)))
-
-            return await heartbeating(sweep())
-
+    def start(self, background: Background) -> None:
         background.repeat("sweeper's schedule", self._schedule, idle=1, longest_pause=300)
         background.repeat("gauges", self._refresh_gauges, idle=self._every.total_seconds())
+        background.repeat(
+            "sweep of missed records", self._sweep_missed, idle=self._every.total_seconds()
+        )
         background.serve(
             "sweeper",
             sweeper_queue(self._task_queue),
             workflows=[SweeperWorkflow],
-            activities=[sweep_for_all],
+            activities=[self.sweep_activity],
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
         )
+
+    @activity.defn(name=SWEEP)
+    async def sweep_activity(self) -> bool:
+        return await heartbeating(self.sweep())
+
+    async def _sweep_missed(self) -> bool:
+        """Every run may go to a worker on the same queue that lacks this one's activities."""
+        stop_at, late_by = time.monotonic() + _SECONDS_PER_ACTIVITY, 2 * self._every.total_seconds()
+        ours = self._guarded_activities.values()
+        return any(await asyncio.gather(*(self._sweep_kind(g, stop_at, late_by) for g in ours)))
 
     async def sweep(self) -> bool:
         """Work for a while, and say whether more is due."""
@@ -137,7 +139,9 @@ class Sweeper:
         shortest = self._every.total_seconds() / 2
         return shortest, max(longest, shortest)
 
-    async def _sweep_kind(self, guarded: GuardedActivity, stop_at: float) -> bool:
+    async def _sweep_kind(
+        self, guarded: GuardedActivity, stop_at: float, late_by: float = 0.0
+    ) -> bool:
         ours = *self._place, guarded.name
         pauses = self._pauses(min(proof.LONGEST_PAUSE, guarded.policy.review_after / 4))
 
@@ -150,7 +154,7 @@ class Sweeper:
                     logger.warning("Cannot sweep operation %s: %s", record.id, error_type(error))
 
         while time.monotonic() < stop_at:
-            page = await self._database.write(housekeeping.take_due, ours, pauses)
+            page = await self._database.write(housekeeping.take_due, ours, pauses, late_by)
             full = len(page) == SWEEP_PAGE
             await asyncio.gather(*(work(page) for _ in range(_QUERIES_AT_ONCE)))
             if page:  # out of time: those not looked at keep their turn

@@ -3,6 +3,9 @@
 import asyncio
 import secrets
 from collections import defaultdict
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
 
 from temporal_once._bulkhead import Bulkhead
 from temporal_once._rules import subjects
@@ -12,7 +15,7 @@ from temporal_once._rules.subjects import FindingOutcome, Report
 from temporal_once._store.database import Database
 from temporal_once._store.notifications import LockedSource, change_source
 from temporal_once._store.reviews import find_review
-from temporal_once._store.subjects import due_for_query, find_subject
+from temporal_once._store.subjects import due_for_query, find_subject, latest_findings
 from temporal_once._store.views import Review
 from temporal_once.errors import DecisionRefused
 from temporal_once.inbox.events import (
@@ -93,6 +96,24 @@ class SubjectVerifier:
             answer = await self._read_answer(source, subject, snapshot, workflow_id)
         finally:
             await change_source(self._database, source.name, lambda locked: end(locked, answer))
+
+    async def query_elsewhere(self, source: str, subject: str, seconds: float) -> bool:
+        """Wait for a worker that has the source's query to run it. False if none has tried."""
+
+        def want(locked: LockedSource) -> datetime:
+            locked.record(subject).want_query(locked.now)
+            return datetime.fromtimestamp(locked.now, UTC)
+
+        since = await change_source(self._database, source, want)
+        answers = partial(
+            latest_findings, limit=1, since=since, until=None, source=source, subject=subject
+        )
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not await self._database.read(answers):  # noqa: ASYNC110
+                    await asyncio.sleep(_WAIT_FOR_TURN_SECONDS)
+                return True
+        return await change_source(self._database, source, lambda s: s.record(subject).tries > 0)
 
     async def requery(self, source: str, subject: str) -> None:
         def want(locked: LockedSource) -> None:

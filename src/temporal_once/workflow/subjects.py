@@ -91,6 +91,7 @@ class Watch:
                 QUERY_ACTIVITY,
                 schedule_to_close_timeout=QUERY_TIMEOUT,
                 heartbeat_timeout=HEARTBEAT_TIMEOUT,
+                retry_policy=RetryPolicy(maximum_attempts=1),
             )
         except ActivityError as error:
             cause = error.cause

@@ -1,0 +1,110 @@
+"""What the first release stored opens whole."""
+
+import gzip
+import hashlib
+import json
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
+import pytest
+from sqlalchemy import make_url
+
+from temporal_once import Declined, NothingToUndo, OutcomeUnknown, RequestMismatch, Undone, Voided
+from temporal_once._store import schema
+from temporal_once._store.database import Database
+from temporal_once.inbox import Inbox
+from temporal_once.operator import Operator, State
+from temporal_once.testing import OnceEnvironment
+from tests.store.format_1.shop import (
+    CARRIER,
+    EVENTS,
+    LARGE,
+    Charge,
+    Shop,
+    converter,
+    everything_shown,
+)
+
+MIGRATION_SHA256 = "6c503aaebc32c98c0400620aa0546bac8fac0ec68086f4eb73b9064a57861d8f"
+
+
+@pytest.fixture
+async def shown_then(database_url):
+    """Loads the recorded store, and upgrades it as its owner would."""
+    url = make_url(database_url)
+    recording = Path(__file__).with_name("format_1") / f"{url.drivername}.json.gz"
+    stored = json.loads(gzip.decompress(recording.read_bytes()))
+    if url.drivername == "sqlite":
+        with closing(sqlite3.connect(url.database)) as connection:
+            connection.executescript(stored["sql"])
+    else:
+        with psycopg.connect(database_url) as connection:
+            connection.execute(re.sub(r"(?m)^\\.*", "", stored["sql"]))  # psql's own commands
+    database = Database(database_url)
+    assert await schema.migrate(database) == ("0001", schema.HEAD)
+    await database.close()
+    return stored["shown"]
+
+
+def as_far_as(now, then):
+    """Today's views may have more fields."""
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {name: as_far_as(now[name], then[name]) for name in then}
+    if isinstance(now, list) and isinstance(then, list):
+        return [as_far_as(*pair) for pair in zip(now, then, strict=True)]
+    return now
+
+
+def test_its_migration_is_frozen():
+    migration = Path(schema.__file__).with_name("migrations") / "versions" / "0001_initial.py"
+    assert hashlib.sha256(migration.read_text().encode()).hexdigest() == MIGRATION_SHA256
+
+
+async def test_every_record_review_and_notification_reads_as_it_did(database_url, shown_then):
+    async with Operator(database_url, data_converter=converter) as operator:
+        assert as_far_as(await everything_shown(operator), shown_then) == shown_then
+        states = (await operator.overview()).states
+        assert all(states[state] for state in State)
+        for order in ("Zoë 1042", "running"):  # the second was still in the index queue
+            assert len(await operator.operations(search=order)) == 1
+        [reopened] = await operator.operations(search="reopened")
+        assert (await operator.show(reopened.reference)).operation.id == reopened.id
+    assert 'unreadable": "' not in json.dumps(shown_then)
+
+
+async def test_its_keys_replay_and_its_charges_can_be_undone(database_url, shown_then):
+    shop = Shop()
+    environment = OnceEnvironment(
+        activities=[shop.charge], database=database_url, data_converter=converter
+    )
+    for order, result in {
+        "Zoë 1042": "receipt of Zoë 1042",
+        "large": LARGE,
+        "resolved": "by hand",
+    }.items():
+        assert await environment.run(shop.charge, Charge(order=order)) == result
+    for function, request, error in [
+        (shop.charge, Charge(order="declined"), Declined),
+        (shop.charge, Charge(order="in_doubt"), OutcomeUnknown),
+        (shop.charge, Charge(order="voided"), Voided),
+        (shop.charge, Charge(order="undone"), Undone),
+        (shop.charge, Charge(order="large", amount=1), RequestMismatch),
+        (shop.refund, Charge(order="open"), NothingToUndo),
+    ]:
+        with pytest.raises(error):
+            await environment.run(function, request)
+    for order in ("undone", "Zoë 1042"):
+        assert (
+            await environment.run(shop.refund, Charge(order=order))
+            == f"refund of receipt of {order}"
+        )
+    assert shop.ledger == [("refund", "Zoë 1042")]
+
+
+async def test_its_notifications_are_still_recognised(database_url, shown_then):
+    async with Inbox(database_url, sources=[CARRIER], data_converter=converter) as inbox:
+        assert {receipt.decision for receipt in await inbox.receive_many(EVENTS)} == {"duplicate"}
+        assert (await inbox.receive(EVENTS[0] | {"id": "f", "version": 3})).decision == "applied"
