@@ -95,6 +95,8 @@ def journal_values(new: Columns) -> dict[str, Any]:
 
 def first_for_each_record(changes: Sequence[Change]) -> list[Change]:
     """One statement can change a row only once. Sorted, so that batches lock rows in one order."""
+    if len(changes) == 1:
+        return [changes[0]]
     first = {change.record.id: change for change in reversed(changes)}
     return [first[id] for id in sorted(first)]
 

@@ -15,13 +15,13 @@ from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
 
 from temporal_once._store.driver import Host
-from temporal_once._store.postgres.statements import STANDBY
+from temporal_once._store.postgres.statements import LOCK_WAIT, SETS_LOCK_WAIT, STANDBY
 
 # A plan made while the table was small would scan it, and a prepared statement keeps its plan.
 _SETTINGS = (
     "SET plan_cache_mode = force_generic_plan; SET jit = off; SET enable_seqscan = off; "
     "SET enable_bitmapscan = off; SET enable_mergejoin = off; "
-    "SET default_transaction_isolation = 'read committed'"
+    f"SET default_transaction_isolation = 'read committed'; SET lock_timeout = '{LOCK_WAIT}'"
 )
 _BINARY = int(pq.Format.BINARY)
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
@@ -117,7 +117,7 @@ class _Link:
                 libpq.send_query_prepared(name, values, [_BINARY] * len(values), _BINARY)
             elif self.prepares:
                 name = b"once_%d" % len(self._prepared)
-                libpq.send_prepare(name, sql.encode())
+                libpq.send_prepare(name, sql.replace(SETS_LOCK_WAIT, "true").encode())
             else:
                 libpq.send_query_params(
                     sql.encode(), values, None, [_BINARY] * len(values), _BINARY

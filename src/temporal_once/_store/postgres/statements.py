@@ -18,7 +18,7 @@ from sqlalchemy import (
     insert,
     literal_column,
     select,
-    true,
+    text,
 )
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql.base import PGDialect
@@ -33,6 +33,8 @@ from temporal_once._store.tables import index_queue, journal, operations
 
 # Longer than another worker's commit. A batch that waits longer holds up its neighbours.
 LOCK_WAIT = "100ms"
+# A condition that is always true. Behind a pooler, only the statement itself can set its timeout.
+SETS_LOCK_WAIT = f"(SELECT set_config('lock_timeout', '{LOCK_WAIT}', true)) IS NOT NULL"
 STANDBY = "it is a standby, whose records may be out of date"
 
 Query = tuple[str, list[bytes | None]]  # SQL, and its parameters in binary format
@@ -50,9 +52,9 @@ def json_rows(columns: Mapping[str, Any]) -> Columns:
     row = func.jsonb_array_elements(batch).table_valued("value").c.value
 
     def field(position: int, kind: Any) -> ColumnElement[Any]:
-        text = row.op("->>")(sql_literal(position))
+        value = row.op("->>")(sql_literal(position))
         is_binary = isinstance(kind, LargeBinary)
-        return func.decode(text, sql_literal("base64")) if is_binary else cast(text, kind)
+        return func.decode(value, sql_literal("base64")) if is_binary else cast(value, kind)
 
     fields = (field(n, kind).label(name) for n, (name, kind) in enumerate(columns.items()))
     return dict(select(*fields).subquery("batch").c.items())
@@ -64,9 +66,7 @@ def _compiled(statement: Any) -> str:
 
 
 def _for_libpq(statement: _Writing) -> str:
-    """The statement sets its own lock timeout, since behind a pooler no session keeps one."""
-    setting = func.set_config(sql_literal("lock_timeout"), sql_literal(LOCK_WAIT), true())
-    return _compiled(statement.where(select(setting).scalar_subquery().is_not(None)))
+    return _compiled(statement.where(text(SETS_LOCK_WAIT)))
 
 
 class FastWrite:
@@ -103,25 +103,29 @@ class FastWrite:
         return self._statements[is_batch], dict(zip(self._keys, values, strict=True))
 
 
-def _claim(statement: postgresql.Insert) -> Select[Any]:
+def _claim(statement: postgresql.Insert, *, is_batch: bool) -> Select[Any]:
     absent = statement.on_conflict_do_nothing(index_elements=["id"])
     written = absent.returning(operations.c.id, operations.c.serial).cte("written")
-    first = func.min(written.c.serial)
-    listed = func.string_agg(cast(written.c.serial, Text), sql_literal(","))
-    entry = select(first, listed).having(first.is_not(None))
+    first, listed = written.c.serial, cast(written.c.serial, Text).label("listed")
+    entry = select(first, listed)
+    if is_batch:  # aggregates would cost a lone caller
+        entry = select(func.min(first), func.string_agg(listed, sql_literal(",")))
+        entry = entry.having(func.min(first).is_not(None))
     queued = insert(index_queue).from_select(list(index_queue.c), entry).cte("queued")
     return select(written.c.id).add_cte(queued)
 
 
 def _claim_one(new: Columns) -> Select[Any]:
-    return _claim(postgresql.insert(operations).values(fast_path.claim_values(new, Now())).inline())
+    values = fast_path.claim_values(new, Now())
+    return _claim(postgresql.insert(operations).values(values).inline(), is_batch=False)
 
 
 def _claim_many(arrays: Columns) -> Select[Any]:
     unnested = (func.unnest(array).label(name) for name, array in arrays.items())
     batch = select(*unnested, Now().label("now")).subquery()
     values = fast_path.claim_values(dict(batch.c.items()), batch.c.now)
-    return _claim(postgresql.insert(operations).from_select(list(values), select(*values.values())))
+    rows = select(*values.values())
+    return _claim(postgresql.insert(operations).from_select(list(values), rows), is_batch=True)
 
 
 def _succeed_one(new: Columns) -> Update:
