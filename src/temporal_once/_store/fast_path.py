@@ -47,7 +47,7 @@ _SUCCESS = {
     "check_in": None,
 }
 # Only the sender that holds the claim writes "succeeded", so these stay as they are.
-_KEPT = ("namespace", "task_queue", "workflow_id", "owner")
+_KEPT = ("context", "namespace", "task_queue", "workflow_id", "owner")
 
 # What differs from call to call, in the order of `claim_row` and `success_row`.
 CLAIM_COLUMNS = (*FIXED, *_KEPT, "stops_in", "check_in", "detail")

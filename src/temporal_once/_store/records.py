@@ -17,7 +17,7 @@ from temporal_once._store.tables import journal, operations
 _STATES = {state.value: state for state in State}
 _to_json = msgspec.json.Encoder().encode
 
-FIXED = ("id", "name", "key", "context", "request", "request_size")
+FIXED = ("id", "name", "key", "request", "request_size")
 _CHANGING = [
     name for name in Record.__struct_fields__ if name not in FIXED and not name.endswith("_at")
 ]
