@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from temporal_once._guard.current import CurrentOperation, current_operation
+    from temporal_once._guard.current import CurrentOperation, Original, current_operation
     from temporal_once._guard.declaration import guarded, status_query
     from temporal_once._rules.answers import Applied, NeedsReview, NotFound, Pending
     from temporal_once._worker.plugin import OncePlugin
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         PluginMissing,
         RequestMismatch,
         ResultUnavailable,
+        SagaEnded,
         StoreUnavailable,
         Undone,
         Voided,
@@ -35,11 +36,13 @@ __all__ = [
     "NothingToUndo",
     "OncePlugin",
     "OperationConflict",
+    "Original",
     "OutcomeUnknown",
     "Pending",
     "PluginMissing",
     "RequestMismatch",
     "ResultUnavailable",
+    "SagaEnded",
     "StoreUnavailable",
     "Undone",
     "Voided",

@@ -1,10 +1,23 @@
 """Every private name of Temporal's SDK that the library uses. A test names any that has moved."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from temporalio import activity
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from temporalio import activity, workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
 from temporalio.exceptions import CancelledError
+
+if TYPE_CHECKING:
+    from temporalio.worker import (
+        Interceptor,
+        StartActivityInput,
+        Worker,
+        WorkflowOutboundInterceptor,
+    )
 
 _DEFINITION = "__temporal_activity_definition"
 
@@ -14,14 +27,20 @@ def activity_name(function: object) -> str | None:
     return getattr(getattr(function, _DEFINITION, None), "name", None)
 
 
-def result_type(function: object) -> Any:
-    """The return annotation that `activity.defn` resolved."""
-    return getattr(function, _DEFINITION).ret_type
+def argument_types(function: object) -> list[type] | None:
+    """The annotations that `activity.defn` resolved, if every parameter has one."""
+    types: list[type] | None = getattr(function, _DEFINITION).arg_types
+    return types
 
 
 def has_own_conversion(kind: type) -> bool:
     """Whether a decorator of the SDK has told the payload converter to treat this class apart."""
     return any("__temporal" in name for name in dir(kind))
+
+
+def completes_async(error: BaseException | None) -> bool:
+    """Whether this is what `activity.raise_complete_async` raises."""
+    return isinstance(error, activity._CompleteAsyncError)
 
 
 class Cancellation(NamedTuple):
@@ -39,3 +58,72 @@ def cancellation() -> Cancellation:
             raiser.raise_in_thread(CancelledError)
 
     return Cancellation(context.cancelled_event.is_set, interrupt_thread)
+
+
+def leave_decoding_to(first: Interceptor, worker: Worker, activities: Collection[str]) -> None:
+    """Give these activities' arguments as `RawValue`s to an interceptor that precedes all others.
+
+    The SDK decodes before any interceptor runs, and keeps neither the payloads nor the error.
+    """
+    inner: Any = worker._activity_worker
+    inner._interceptors = [first, *inner._interceptors]
+    for name in activities:
+        definition = inner._activities[name]
+        if types := definition.arg_types:
+            raw = [RawValue] * len(types)
+            inner._activities[name] = dataclasses.replace(definition, arg_types=raw)
+
+
+def _run() -> Any:
+    return workflow._Runtime.current()
+
+
+def run_attributes() -> dict[str, Any]:
+    """A place for state that lasts as long as the current workflow run is in memory."""
+    attributes: dict[str, Any] = vars(_run())
+    return attributes
+
+
+def outbound() -> WorkflowOutboundInterceptor:
+    """The workflow's interceptors. Only they take headers, and `execute` needs no plugin."""
+    chain: WorkflowOutboundInterceptor = _run()._outbound
+    return chain
+
+
+def activity_input(activity: Any, **options: Any) -> StartActivityInput:
+    """What `workflow.start_activity` would give the interceptors. Nothing is started."""
+
+    class Capture:
+        def start_activity(self, input: StartActivityInput) -> StartActivityInput:
+            return input
+
+    run, chain = _run(), outbound()
+    run._outbound = Capture()
+    try:
+        captured: Any = workflow.start_activity(activity, **options)
+    finally:
+        run._outbound = chain
+    input: StartActivityInput = captured
+    return input
+
+
+def scheduled_arguments(activity: str) -> Sequence[RawValue] | None:
+    """As the SDK has just serialised them, if the workflow's last command starts this activity."""
+    for command in _run()._current_completion.successful.commands[-1:]:
+        for kind in ("schedule_activity", "schedule_local_activity"):
+            if (
+                command.HasField(kind)
+                and (start := getattr(command, kind)).activity_type == activity
+            ):
+                # Copies, since the codec encodes the command in place.
+                return [
+                    RawValue(Payload(metadata=p.metadata, data=p.data)) for p in start.arguments
+                ]
+    return None
+
+
+def fail_workflow_on(is_fatal: Callable[[BaseException], bool]) -> None:
+    """Have such an error fail the workflow if it goes uncaught, and not only its task."""
+    run = _run()
+    is_failure = run.workflow_is_failure_exception
+    run.workflow_is_failure_exception = lambda error: is_failure(error) or is_fatal(error)

@@ -18,7 +18,13 @@ class DecisionRefused(Exception):
     """A person's decision that is unsafe, out of date or incomplete. Nothing was changed."""
 
 
-class _Retryable(ApplicationError):
+class CallError(ApplicationError):
+    """How a guarded call ended."""
+
+    operation = ""  # the id of the operation that it is about, once the guard knows it
+
+
+class _Retryable(CallError):
     def __init__(
         self,
         message: str = "",
@@ -35,7 +41,7 @@ class _Retryable(ApplicationError):
         )
 
 
-class _Final(ApplicationError):
+class _Final(CallError):
     def __init__(self, message: str = "", *details: Any) -> None:
         super().__init__(message, *details, type=type(self).__name__, non_retryable=True)
 
@@ -86,6 +92,10 @@ class OperationConflict(_Final):
 
 class InvalidRequest(_Final):
     """The request has no usable key, or cannot be stored. The body did not run."""
+
+
+class SagaEnded(_Final):
+    """The saga's block has failed, so it takes no more steps. This one was not sent."""
 
 
 class PluginMissing(_Retryable):

@@ -4,6 +4,7 @@ import time
 import pytest
 
 from temporal_once import Declined, NeedsReview, NotFound, NotSent, OutcomeUnknown, Pending, Voided
+from temporal_once._guard.call import Inquiry
 from temporal_once._store.serialization import Origin
 from tests.guard.rig import (
     NO_QUERY,
@@ -199,7 +200,7 @@ async def test_an_effect_after_voiding_is_reported_and_never_called_a_failure(ri
     charge = other.operations[provider.charge]
     with pytest.raises(Voided):
         await eventually(
-            lambda: never(other.guard.check(charge, Origin("default"), [Charge()], may_send=False))
+            lambda: never(other.guard.check(charge, Inquiry(Origin("default"), [Charge()], False)))
         )
     go.set()
     with pytest.raises(OutcomeUnknown):

@@ -360,7 +360,11 @@ async def test_a_notification_has_an_operation_in_doubt_queried_at_once(either_s
             e.HasField(f"{kind}_event_attributes") for e in (await handle.fetch_history()).events
         )
 
-    await eventually(lambda: has("timer_started"))
+    async def is_waiting():
+        pending = (await handle.describe()).raw_description.pending_activities
+        return pending and pending[0].attempt > 1
+
+    await eventually(is_waiting)
     await inbox.receive(event("other", 1, data="not one of our references"))
     for version in range(60):  # one may fall between two of the workflow's own looks
         await inbox.receive(stage.event(version, version, data=provider.reference.upper()))

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
 
+from pydantic import Field, create_model
 from sqlalchemy.util import await_only
 from temporalio import activity
 
@@ -20,30 +21,38 @@ from temporal_once import (
     status_query,
 )
 from temporal_once._guard.activity import guarded_among
-from tests.simulator.history import CHARGE, REFUND
-from tests.simulator.plan import LEASE
+from tests.simulator.history import CHARGE, REFUND, Sent
+from tests.simulator.plan import LEASE, MAIN_ACCOUNT
 
 ORDER = "order-1"
 current_attempt = ContextVar("current_attempt")
+_FIELDS = {"order": str, "account": (str, Field(MAIN_ACCOUNT, validation_alias="connectedAccount"))}
+# The request's model in each release. The last cannot read what the others took.
+RELEASES = {
+    "first": create_model("Request", **_FIELDS, api=(str, "v1")),
+    "changed default": create_model("Request", **_FIELDS, api=(str, "v2")),
+    "new required field": create_model("Request", **_FIELDS, currency=str),
+}
 
 
 @cache
-def operations_for(provider, threads, review_after):
-    charge = _declare(CHARGE, provider, threads, review_after, undoes=None)
-    refund = _declare(REFUND, provider, threads, review_after, undoes=charge)
+def operations_for(provider, threads, review_after, release="first"):
+    options = provider, threads, review_after, RELEASES[release]
+    charge = _declare(CHARGE, *options, undoes=None)
+    refund = _declare(REFUND, *options, undoes=charge)
     return {o.name: o for o in guarded_among([charge, refund], timedelta(seconds=LEASE))}
 
 
-def _declare(name, provider, threads, review_after, undoes):
-    async def in_task(order: str) -> str:
-        return await _perform(name, provider)
+def _declare(name, provider, threads, review_after, model, undoes):
+    async def in_task(request: model) -> str:
+        return await _perform(name, provider, request)
 
-    def in_thread(order: str) -> str:
+    def in_thread(request: model) -> str:
         # The thread is a greenlet, which blocks in virtual time.
-        return await_only(_perform(name, provider))
+        return await_only(_perform(name, provider, request))
 
-    async def query(order: str):
-        return await _look_up(provider)
+    async def query(request: model):
+        return await _look_up(provider, request)
 
     declared = guarded(
         key="order",
@@ -56,7 +65,7 @@ def _declare(name, provider, threads, review_after, undoes):
     return declared
 
 
-async def _perform(name, provider):
+async def _perform(name, provider, request):
     attempt, operation = current_attempt.get(), current_operation()
     worker = attempt.worker
     world, reference = worker.world, operation.id
@@ -76,7 +85,8 @@ async def _perform(name, provider):
         worker.unsent -= 1
     reply = worker.create_future()
     target = operation.original.result if name == REFUND else None
-    worker.call_soon(world.provider.send, name, reference, target, reply)
+    sent = Sent(name, reference, target, attempt.workflow_id, request.order, request.account)
+    worker.call_soon(world.provider.send, sent, reply)
     state, id = await reply
     if world.chance.random() < 0.5:  # else the thread had shielded its last lines
         attempt.raise_if_interrupted()
@@ -87,11 +97,11 @@ async def _perform(name, provider):
     return id
 
 
-async def _look_up(provider):
+async def _look_up(provider, request):
     worker, operation = asyncio.get_running_loop(), current_operation()
     reference = operation.checkpoints.get("intent") if provider.two_steps else operation.id
     reply = worker.create_future()
-    worker.world.provider.look_up(reference, reply)
+    worker.world.provider.look_up(reference, request.account, reply)
     match await reply:
         case "applied", id:
             return Applied(id)

@@ -15,6 +15,8 @@ ALARMS = ("second_effect", "late_effect")
 class Broken(StrEnum):
     DOUBLED = "an effect happened twice"
     DENIED = "an effect was reported as not applied"
+    MISLED = "a call failed although it had its effect"
+    ALTERED = "a request was sent with other values than it was made with"
     CLEARED = "an operation was opened to senders over an effect"
     UNLEASED = "a request left with no stored lease to cover it"
     INVENTED = "a success has no effect behind it"
@@ -33,6 +35,8 @@ class Violation(NamedTuple):
 def violations(history):
     found = [
         *(miss for miss in _near_misses(history) if miss.operation not in history.overran),
+        *_misled(history),
+        *_altered(history),
         *_invented(history),
         *_stale_successes(history),
         *unsettled(history),
@@ -88,6 +92,19 @@ def _denials(history, operation):
         own = report.operation == operation and report.error in ("Declined", "Voided")
         if own or (operation == CHARGE and report.error == "NothingToUndo"):
             yield report.began_at, report.error
+
+
+def _misled(history):
+    for effect in history.effects(CHARGE) + history.effects(REFUND):
+        error = history.failed_calls.get(effect.request.workflow)
+        if error not in (None, "Undone") and effect.operation not in history.overran:
+            yield Violation(Broken.MISLED, effect.operation, f"{effect.id}: {error}")
+
+
+def _altered(history):
+    for entry in history.ledger:
+        if entry.request.account != history.plan.account:
+            yield Violation(Broken.ALTERED, entry.operation, entry.request.account)
 
 
 def _invented(history):

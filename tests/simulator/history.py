@@ -2,10 +2,22 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tests.simulator.plan import Plan
 
 CHARGE, REFUND = "charge", "refund"
+
+
+class Sent(NamedTuple):
+    """A request to the provider."""
+
+    operation: str
+    reference: str
+    target: str | None
+    workflow: str
+    order: str
+    account: str
 
 
 @dataclass
@@ -20,6 +32,7 @@ class Entry:
     sent_at: float
     landed_at: float
     visible_at: float
+    request: Sent
 
 
 @dataclass
@@ -49,6 +62,7 @@ class History:
     ledger: list[Entry] = field(default_factory=list)
     departures: list[tuple[float, str]] = field(default_factory=list)  # of requests, lost or not
     reports: list[Report] = field(default_factory=list)
+    failed_calls: dict[str, str] = field(default_factory=dict)  # each workflow's type of error
     commits: list[Commit] = field(default_factory=list)
     overran: set[str] = field(default_factory=set)  # operations with a body frozen past the limit
     faults: Counter[str] = field(default_factory=Counter)

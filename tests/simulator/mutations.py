@@ -7,15 +7,17 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from temporal_once import NothingToUndo, StoreUnavailable
+from temporal_once import InvalidRequest, NothingToUndo, StoreUnavailable
+from temporal_once._guard import payloads
 from temporal_once._guard.body import Body
 from temporal_once._guard.current import NO_CHECKPOINTS
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.sender import Sender
-from temporal_once._rules import closing, decisions, proof, sending
+from temporal_once._rules import callers, closing, decisions, proof, sending
 from temporal_once._rules.proof import Answer, AnswerKind
 from temporal_once._rules.sending import OutcomeKind
 from temporal_once._rules.states import APPLIED, State
+from temporal_once.workflow import interceptor, settling
 from tests.simulator.checks import Broken
 
 HARM = (Broken.DOUBLED, Broken.DENIED, Broken.CLEARED)
@@ -182,6 +184,44 @@ def late_report_is_dropped(real, record, policy, claimed, outcome):
 def late_effect_opens_no_review(real, *args):
     change = real(*args)
     return change and replace(change, opens=())
+
+
+# Calls in workflows.
+
+
+@breaks(interceptor._Handle, "_needs_settling", caught_as=(Broken.MISLED,))
+def plain_call_is_not_extended(real, handle, failure):
+    return False
+
+
+@breaks(interceptor._Handle, "_needs_settling", caught_as=(Broken.MISLED,))
+def cancelled_call_is_not_settled(real, handle, failure):
+    return not handle._call.cancelled and real(handle, failure)
+
+
+@breaks(callers, "fence", caught_as=(Broken.MISLED,))
+def stragglers_are_not_fenced(real, *args, **stored):
+    return None
+
+
+@breaks(settling, "serialized", caught_as=(Broken.ALTERED,))
+def arguments_are_kept_by_reference(real, activity, args, task_queue):
+    return args
+
+
+@breaks(payloads, "_faithful")
+def stored_request_loses_an_alias(real, guarded, serializer, args, sent):
+    return real(guarded, serializer, args, ())
+
+
+@breaks(callers, "was_sent_by", caught_as=(Broken.MISLED,))
+def deploy_turns_a_doubt_into_a_mismatch(real, *args):
+    return False
+
+
+@breaks(payloads.Payloads, "unreadable_request", caught_as=(Broken.MISLED,))
+async def unreadable_retry_ends_the_call(real, *args):
+    raise InvalidRequest
 
 
 # Undos.

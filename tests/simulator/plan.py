@@ -9,6 +9,7 @@ STALL = 1.0  # a freeze of a body that has yet to send
 ABSENT_AFTER = TRANSIT + LAG + STALL
 WINDOW = 10 * (TRANSIT + STALL)  # the guard leaves a tenth of a dedupe window unused
 
+MAIN_ACCOUNT = "main"
 LEASE = 3.0
 SWEEP_EVERY = 10.0
 TIME_TO_SETTLE = 400.0  # once the faults have stopped
@@ -60,6 +61,8 @@ SYSTEM_FAULTS = {
     "freeze": 0.15,
     "attempt cancelled": 0.4,
     "workflow terminated": 0.6,
+    "call cancelled": 0.6,
+    "deploy": 0.8,
 }
 
 
@@ -67,6 +70,7 @@ SYSTEM_FAULTS = {
 class Plan:
     provider: ProviderKind
     threads: bool
+    account: str  # any but the main one is given under an alias
     review_after: float
     workers: int
     storm: float  # how long the faults last
@@ -93,6 +97,7 @@ class Plan:
         return cls(
             provider=chance.choice(PROVIDERS),
             threads=chance.random() < 0.25,
+            account=chance.choice((MAIN_ACCOUNT, "connected")),
             review_after=chance.choice((2, 40)),
             workers=chance.randint(2, 3),
             storm=storm,

@@ -12,9 +12,10 @@ class Provider:
         self._window = world.plan.provider.dedupes_for or 0
         self.unfinished = 0  # requests in transit or pending
 
-    def send(self, operation, reference, target, reply):
+    def send(self, request, reply):
         """A request has left its worker. Nothing can call it back."""
         world = self._world
+        operation, reference = request.operation, request.reference
         world.history.departures.append((world.now, operation))
         world.log("request:", operation, reference[:8], "leaves")
         if world.strikes("request lost"):
@@ -29,9 +30,10 @@ class Provider:
             world.after(given_up, answer, reply, TimeoutError())
             reply = None
         self.unfinished += 1
-        world.after(transit, self._land, operation, reference, target, world.now, lag, reply)
+        world.after(transit, self._land, request, world.now, lag, reply)
 
-    def _land(self, operation, reference, target, sent_at, lag, reply):
+    def _land(self, request, sent_at, lag, reply):
+        operation, reference, target = request[:3]
         world = self._world
         self.unfinished -= 1
         remembered = (e for e in self._ledger if world.now < e.landed_at + self._window)
@@ -39,7 +41,15 @@ class Provider:
         if entry is None:
             id = f"{operation}-{len(self._ledger) + 1}"
             entry = Entry(
-                id, operation, reference, target, "pending", sent_at, world.now, world.now + lag
+                id,
+                operation,
+                reference,
+                target,
+                "pending",
+                sent_at,
+                world.now,
+                world.now + lag,
+                request,
             )
             self._ledger.append(entry)
             self.unfinished += 1
@@ -56,23 +66,24 @@ class Provider:
         entry.state = "declined" if self._world.strikes("decline") else "applied"
         self._world.log("provider:", entry.id, entry.state)
 
-    def shows(self, reference):
+    def shows(self, reference, account=None):
         """One match, as most look-ups give: a second effect does not give itself away here."""
         now = self._world.now
         seen = [e for e in self._ledger if e.reference == reference and e.visible_at <= now]
+        seen = [e for e in seen if account in (None, e.request.account)]
         entry = min(
             seen, key=lambda e: ("applied", "pending", "declined").index(e.state), default=0
         )
         return (entry.state, entry.id) if entry else ("missing", None)
 
-    def look_up(self, reference, reply):
+    def look_up(self, reference, account, reply):
         world = self._world
         if world.strikes("look-up fails"):
             found = ConnectionError()
         elif world.strikes("look-up ambiguous"):
             found = "ambiguous", None
         else:
-            found = self.shows(reference)
+            found = self.shows(reference, account)
         world.log("look-up:", str(reference)[:8], repr(found))
         delay = world.up_to(2 * ABSENT_AFTER) if world.strikes("look-up delayed") else 0
         world.after(delay + world.moment(), answer, reply, found)

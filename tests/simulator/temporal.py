@@ -3,21 +3,26 @@
 import asyncio
 from collections import defaultdict
 from contextvars import ContextVar
-from datetime import UTC, datetime, timedelta
+from dataclasses import fields
+from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 
 from temporalio import exceptions
-from temporalio.common import RetryPolicy
+from temporalio.common import RawValue, RetryPolicy
 from temporalio.converter import DataConverter
+from temporalio.worker import StartActivityInput
+from temporalio.workflow import ActivityCancellationType
 
 from temporal_once._rules.messages import WAKE_SIGNAL
-from temporal_once.workflow import execute
-from temporal_once.workflow.protocol import status_activity
+from temporal_once.workflow import execute, interceptor
+from temporal_once.workflow.protocol import Terms
 from tests.simulator.activities import ORDER
 from tests.simulator.loop import answer
 from tests.simulator.plan import ABSENT_AFTER
 from tests.simulator.worker import Attempt
 
+_CONVERTER = DataConverter.default.payload_converter
 _WORKER_CANCELS_AFTER = 5.0  # past the timeout, as the SDK does
 _STATUS_TIMEOUT = 20.0
 _running = ContextVar("workflow")
@@ -50,55 +55,90 @@ class Temporal:
 
 
 class Workflow:
-    """Calls one activity, with `execute` or with Temporal's own retries."""
+    """Calls one activity, with `execute` or with a plain call that the plugin intercepts."""
 
     def __init__(self, world, id, operation):
         self._world = world
         self._id = id
         self.operation = operation
-        self.handlers = {}
-        self.signalled = asyncio.Event()
+        self.attributes, self.handlers = {}, {}
+        self.stirred = asyncio.Event()
         self._timeout = world.chance.choice((1, 4, 12))
+        self._is_terminated = False
+        self._activities = []
         self.task = world.outside.create_task(self._run())
         if world.strikes("workflow terminated"):
-            world.after(world.chance.uniform(0, 2 * ABSENT_AFTER), self.task.cancel)
+            world.after(world.chance.uniform(0, 2 * ABSENT_AFTER), self._terminate)
+
+    def _terminate(self):
+        self._is_terminated = True
+        for task in (self.task, *self._activities):
+            task.cancel()
 
     async def _run(self):
         _running.set(self)
-        chance = self._world.chance
+        world, chance = self._world, self._world.chance
+        request = {"order": ORDER, "connectedAccount": world.plan.account}
+        world.after(world.moment(), partial(request.update, connectedAccount="reused"))
+        is_plain = chance.random() < 0.5
+        attempts = chance.choice((1, 3, 8) if is_plain else (0, 0, 1, 2))
+        retries = RetryPolicy(maximum_attempts=attempts, maximum_interval=timedelta(seconds=8))
+        if is_plain:
+            input = _activity_input(self.operation, args=[request], retry_policy=retries)
+            call = interceptor.start(input, self.start_activity)
+            if world.strikes("call cancelled"):
+                world.after(chance.uniform(0, 2 * ABSENT_AFTER), call.cancel)
+        else:
+            call = execute(self.operation, request, retry_policy=retries)
         try:
-            if chance.random() < 0.5:
-                await self.retry(chance.choice((1, 3, 8)), self._timeout)
-            else:
-                retries = RetryPolicy(
-                    maximum_attempts=chance.choice((0, 0, 1, 2)),
-                    maximum_interval=timedelta(seconds=8),
-                )
-                await execute(self.operation, ORDER, retry_policy=retries)
+            await call
         except exceptions.ActivityError as error:
-            self._world.log(self._id, "fails with", type(error.cause).__name__)
+            kind = getattr(error.cause, "type", None) or type(error.cause).__name__
+            if not self._is_terminated:
+                world.log(self._id, "fails with", kind)
+                world.history.failed_calls[self._id] = kind
 
-    async def run_activity(self, name, args):
-        if name == status_activity(self.operation):
-            return await self.retry(0, _STATUS_TIMEOUT, args[0])
-        return await self.retry(1, self._timeout)
+    def start_activity(self, input):
+        if self._is_terminated:
+            raise asyncio.CancelledError
+        is_status = input.activity != self.operation
+        args = input.args if is_status else map(RawValue, _CONVERTER.to_payloads(input.args))
+        task = asyncio.create_task(self._retry(input, list(args), is_status))
+        task.add_done_callback(lambda _: self.stirred.set())
+        self._activities.append(task)
+        return task
 
-    async def retry(self, attempts, timeout, question=None):
+    async def _retry(self, input, args, is_status):
         world, scheduled_at, number = self._world, self._world.now, 0
-        while True:
-            number += 1
-            worker = await world.any_worker()
-            attempt = Attempt(worker, self._id, world.operations[self.operation], timeout)
-            if question:
-                work = partial(attempt.status, question, world.now - scheduled_at)
-            else:
-                work = partial(attempt.send, number, world.now - scheduled_at)
-            outcome = await self._outcome(attempt, work, timeout)
-            if not isinstance(outcome, Exception):
-                return outcome
-            if number == attempts or getattr(outcome, "non_retryable", False):
-                raise _activity_error(self.operation) from outcome
-            await asyncio.sleep(min(2 ** (number - 1), 8))
+        timeout = _STATUS_TIMEOUT if is_status else self._timeout
+        terms = Terms.within(input.headers) or Terms()
+        try:
+            while True:
+                number += 1
+                attempt = Attempt(await world.any_worker(), self._id, self.operation, timeout)
+                age = world.now - scheduled_at
+                if is_status:
+                    work = partial(attempt.status, args, age)
+                else:
+                    work = partial(attempt.send, args, terms, number, age)
+                outcome = await self._outcome(attempt, work, timeout)
+                if not isinstance(outcome, Exception):
+                    return outcome
+                if getattr(outcome, "non_retryable", False):
+                    raise _activity_error(
+                        input.activity, outcome, exceptions.RetryState.NON_RETRYABLE_FAILURE
+                    )
+                if number == input.retry_policy.maximum_attempts:
+                    raise _activity_error(
+                        input.activity, outcome, exceptions.RetryState.MAXIMUM_ATTEMPTS_REACHED
+                    )
+                asked = getattr(outcome, "next_retry_delay", None)
+                await asyncio.sleep(asked.total_seconds() if asked else min(2 ** (number - 1), 8))
+        except asyncio.CancelledError:
+            if self._is_terminated:
+                raise
+            # The attempt that is under way hears nothing of it.
+            raise _activity_error(input.activity, exceptions.CancelledError(), None)  # noqa: B904
 
     async def _outcome(self, attempt, work, timeout):
         world, worker = self._world, attempt.worker
@@ -124,30 +164,36 @@ class Workflow:
     def signal(self, operation):
         if handler := self.handlers.get(WAKE_SIGNAL):
             handler(operation)
-            self.signalled.set()
+            self.stirred.set()
 
 
 class WorkflowApi:
-    """Stands in for `temporalio.workflow`, as far as `execute` uses it."""
+    """Stands in for `temporalio.workflow`, as far as the library uses it."""
 
-    async def execute_activity(self, name, *, args, **_):
-        return await _running.get().run_activity(name, args)
+    ActivityCancellationType = ActivityCancellationType
+    unsafe = SimpleNamespace(is_replaying=lambda: False)
+
+    def patched(self, id):
+        return True
+
+    def info(self):
+        return SimpleNamespace(namespace="default", workflow_id="", workflow_type="", task_queue="")
 
     async def sleep(self, duration, **_):
         await asyncio.sleep(duration.total_seconds())
 
-    async def wait_condition(self, condition, *, timeout, **_):
-        signalled = _running.get().signalled
+    async def wait_condition(self, condition, *, timeout=None, **_):
+        stirred = _running.get().stirred
         async with asyncio.timeout(timeout):
             while not condition():
-                signalled.clear()
-                await signalled.wait()
+                stirred.clear()
+                await stirred.wait()
 
-    def now(self):
-        return datetime.fromtimestamp(asyncio.get_running_loop().time(), UTC)
+    def time(self):
+        return asyncio.get_running_loop().time()
 
     def payload_converter(self):
-        return DataConverter.default.payload_converter
+        return _CONVERTER
 
     def get_signal_handler(self, name):
         return _running.get().handlers.get(name)
@@ -156,13 +202,28 @@ class WorkflowApi:
         _running.get().handlers[name] = handler
 
 
-def _activity_error(name):
-    return exceptions.ActivityError(
+def _activity_input(activity, result_type=None, **options):
+    unset = dict.fromkeys(field.name for field in fields(StartActivityInput))
+    return StartActivityInput(**{**unset, "activity": activity, "headers": {}, **options})
+
+
+PRIVATE_API = {
+    "run_attributes": lambda: _running.get().attributes,
+    "outbound": _running.get,
+    "activity_input": _activity_input,
+    "scheduled_arguments": lambda activity: None,
+}
+
+
+def _activity_error(name, cause, retry_state):
+    error = exceptions.ActivityError(
         "Activity task failed",
-        scheduled_event_id=0,
-        started_event_id=0,
+        scheduled_event_id=1,
+        started_event_id=2,
         identity="",
         activity_type=name,
         activity_id="1",
-        retry_state=None,
+        retry_state=retry_state,
     )
+    error.__cause__ = cause
+    return error

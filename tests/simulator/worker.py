@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from sqlalchemy.util import greenlet_spawn
 from temporalio.common import RawValue
-from temporalio.converter import DataConverter
+from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.testing import ActivityEnvironment
 
@@ -14,14 +14,17 @@ from temporal_once._guard.call import Call, Replay
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.metrics import Metrics
 from temporal_once._store.serialization import Origin
+from temporal_once._worker.calls import call_id
+from temporal_once._worker.marking import run_attempt
 from temporal_once._worker.status import status_activity_for
 from temporal_once.workflow.protocol import Verdict
-from tests.simulator.activities import ORDER, current_attempt
+from tests.simulator.activities import current_attempt, operations_for
 from tests.simulator.history import Report
 from tests.simulator.loop import Process, at_once
 from tests.simulator.plan import ABSENT_AFTER, LEASE, STALL, WINDOW
 from tests.simulator.store import Connection
 
+_CONVERTER = pydantic_data_converter.payload_converter
 _METRICS = Metrics()
 _INFO = replace(ActivityEnvironment.default_info(), task_queue="orders")
 
@@ -33,14 +36,20 @@ class Worker(Process):
         self.name = name
         self.unsent = 0  # bodies that have started and have yet to send
         self._must_survive = False
+        self.operations = world.operations
         self.guard = Guard(
             Connection(world, self),
-            DataConverter.default,
+            pydantic_data_converter,
             lease=timedelta(seconds=LEASE),
             metrics=_METRICS,
             chance=world.chance,
         )
         self.call_soon(lambda: at_once(self.guard.declare(list(world.operations.values()))))
+
+    def deploy(self, release):
+        plan = self.world.plan
+        self.world.log(self.name, "runs the release:", release)
+        self.operations = operations_for(plan.provider, plan.threads, plan.review_after, release)
 
     def tempt_fate(self, about_to_send=None):
         world = self.world
@@ -72,7 +81,9 @@ class Attempt:
     def __init__(self, worker, workflow_id, operation, timeout):
         self.worker = worker
         self._world = worker.world
-        self._operation = operation
+        self.workflow_id = workflow_id
+        self._operation = operation = worker.operations[operation]
+        self.info = replace(_INFO, workflow_id=workflow_id, workflow_run_id=workflow_id)
         self._origin = Origin("default", "1", operation.name, "orders", workflow_id, "Order")
         self._timeout = timeout
         self._cancelled = self._interrupted = False
@@ -81,31 +92,39 @@ class Attempt:
         self.task = self.worker.create_task(self._reported(work))
         return self.task
 
-    async def send(self, number, age):
+    async def send(self, args, terms, number, age):
         current_attempt.set(self)
+        payloads, is_decoded = [argument.payload for argument in args], True
+        try:
+            args = _CONVERTER.from_payloads(payloads, self._operation.parameters.hints)
+        except ValueError:
+            if terms.attempts + number == 1:
+                raise ApplicationError("Failed decoding", type="InvalidRequest") from None
+            is_decoded = False
         call = Call(
             self._origin,
-            [ORDER],
+            args,
             self._invoke,
             self.worker.time() + self._timeout,
-            number,
+            terms.attempts + number,
             age=age,
             is_cancelled=lambda: self._cancelled,
             interrupt_thread=self._interrupt,
+            id=call_id(self.info, terms.call or "1"),
+            payloads=payloads,
+            is_decoded=is_decoded,
+            operation=terms.operation,
+            max_sends=terms.max_sends,
         )
-        result = await self.worker.guard.run(self._operation, call)
+        result = await run_attempt(self.worker.guard, self._operation, call, terms, str)
         return result.value() if isinstance(result, Replay) else result
 
-    async def status(self, question, age):
-        """The real status activity, as `execute` schedules it."""
+    async def status(self, args, age):
+        """The real status activity."""
         current_attempt.set(self)
-        self.info = replace(
-            _INFO,
-            workflow_id=self._origin.workflow_id,
-            started_time=_INFO.scheduled_time + timedelta(seconds=age),
-        )
+        self.info = replace(self.info, started_time=_INFO.scheduled_time + timedelta(seconds=age))
         status = status_activity_for(self.worker.guard, self._world.temporal, self._operation)
-        return await status(question, ORDER)
+        return await status(*args)
 
     async def _reported(self, work):
         """Even what Temporal no longer waits for is judged: it could have been the last word."""
@@ -121,7 +140,7 @@ class Attempt:
             world.log(*who, "says:", verdict.next)
             return result
         if isinstance(result, RawValue):
-            report.result = DataConverter.default.payload_converter.from_payload(result.payload)
+            report.result = _CONVERTER.from_payload(result.payload)
         elif report.error is None:
             report.result = result
         world.log(*who, "ends with", report.error or report.result)

@@ -9,20 +9,22 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from unittest import mock
 
-from temporal_once import StoreUnavailable
+from temporalio.exceptions import ActivityError
+
+from temporal_once import StoreUnavailable, _sdk
 from temporal_once._guard import sweep
 from temporal_once._rules.states import SETTLED
 from temporal_once._worker import status
-from temporal_once.workflow import executing
+from temporal_once.workflow import run, settling
 from tests.simulator import checks
-from tests.simulator.activities import operations_for
+from tests.simulator.activities import RELEASES, operations_for
 from tests.simulator.history import CHARGE, REFUND, History
 from tests.simulator.loop import Process, Scheduler
 from tests.simulator.operator import Operator
 from tests.simulator.plan import LEASE, SWEEP_EVERY, TIME_TO_SETTLE, Plan
 from tests.simulator.provider import Provider
 from tests.simulator.store import Database
-from tests.simulator.temporal import Temporal, WorkflowApi
+from tests.simulator.temporal import PRIVATE_API, Temporal, WorkflowApi
 from tests.simulator.worker import ActivityApi, Worker
 
 
@@ -38,7 +40,9 @@ def simulate(seeds, *, past_limit=False):
 def _simulated_surroundings():
     logger = logging.getLogger("temporal_once")
     with (
-        mock.patch.object(executing, "workflow", WorkflowApi()),
+        mock.patch.object(settling, "workflow", WorkflowApi()),
+        mock.patch.object(run, "workflow", WorkflowApi()),
+        mock.patch.multiple(_sdk, **PRIVATE_API),
         mock.patch.object(status, "activity", ActivityApi()),
         mock.patch.object(logger, "disabled", True),
     ):
@@ -107,13 +111,15 @@ class World:
         try:
             self.scheduler.run_until(plan.storm)
             self._rates = {}
+            for worker in self._workers:
+                worker.deploy("first")
             self.log("the faults stop")
             while not self._is_at_rest() and self.now < plan.storm + TIME_TO_SETTLE:
                 self.scheduler.run_until(self.now + SWEEP_EVERY)
             self.history.errors = [
                 "".join(traceback.format_exception(error))
                 for error in self.scheduler.failures()
-                if not isinstance(error, StoreUnavailable)
+                if not isinstance(error, StoreUnavailable | ActivityError)
             ]
         finally:
             self.history, history = History(0, plan), self.history  # unwinding is not history
@@ -140,6 +146,10 @@ class World:
             await asyncio.sleep(self.chance.uniform(0, LEASE))
             if self._workers:
                 self.chance.choice(self._workers).tempt_fate()
+            if self._workers and self.strikes("deploy"):
+                release = self.chance.choice(list(RELEASES))
+                for worker in self._workers[: self.chance.randint(1, 3)]:
+                    worker.deploy(release)
 
     async def _sweep_regularly(self):
         while True:
@@ -150,7 +160,7 @@ class World:
                     worker.create_task(self._sweep(worker, record))
 
     async def _sweep(self, worker, due):
-        runtime, operation = worker.guard.runtime, self.operations[due.name]
+        runtime, operation = worker.guard.runtime, worker.operations[due.name]
         with suppress(StoreUnavailable):
             record = await runtime.store.read(due.id)
             await sweep.sweep(runtime, operation, record, self.temporal.is_gone)

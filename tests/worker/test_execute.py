@@ -70,8 +70,8 @@ async def test_a_resolved_review_wakes_the_workflow(stage):
 
 async def test_a_cancellation_that_comes_with_a_wake_up_is_not_swallowed(stage):
     async def is_waiting():
-        events = (await handle.fetch_history()).events
-        return events[-1].HasField("timer_started_event_attributes")
+        pending = (await handle.describe()).raw_description.pending_activities
+        return pending and pending[0].attempt > 1
 
     await stage.sandbox.fault("error_after", "email")
     plugin = OncePlugin(stage.url, sweep_every=None)

@@ -50,7 +50,7 @@ async def test_a_look_up_that_answers_500_sends_nothing(stage):
     await stage.worker()
     handle = await stage.pay()
     await handle.result()
-    assert await activities_in(handle) == ["charge", *["charge.status"] * 6]
+    assert await activities_in(handle) == ["charge", *["charge.status"] * 2]
     assert await stage.effects() == CHARGED_ONCE
 
 

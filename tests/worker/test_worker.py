@@ -45,7 +45,9 @@ class Run:
             order,
             start_to_close_timeout=timedelta(seconds=timeout),
             heartbeat_timeout=timedelta(seconds=heartbeat),
-            retry_policy=RetryPolicy(maximum_attempts=attempts),
+            retry_policy=RetryPolicy(
+                maximum_attempts=attempts, non_retryable_error_types=["OutcomeUnknown"]
+            ),
         )
 
 
@@ -192,15 +194,20 @@ async def test_a_thread_that_was_queued_past_its_timeout_does_not_start(serve, r
     def act(order: str) -> None:
         started.append(order)
 
+    store = SqlStore(sqlite_url)
+    await store.open()
+    await store.close()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(free.wait, 60)
         async with serve(acting(act), activity_executor=pool, max_concurrent_activities=1):
-            with pytest.raises(WorkflowFailureError):
-                await run("1042", 2)
-            await asyncio.sleep(1)
-            free.set()
+            failing = asyncio.ensure_future(run("1042", 2))
             async with Operator(sqlite_url) as operator:
-                await eventually(lambda: operator.operations(state="open"))
+                await eventually(lambda: operator.operations(state="running"))
+                await asyncio.sleep(3)
+                free.set()
+                with pytest.raises(WorkflowFailureError):
+                    await failing
+                assert await operator.operations(state="open")
     assert started == []
 
 

@@ -7,10 +7,11 @@ from enum import Enum
 from typing import Any
 
 import msgspec
+from pydantic import TypeAdapter
 
 from temporal_once._guard.declaration import Declaration, declaration_of
 from temporal_once._guard.parameters import Parameters
-from temporal_once._rules.keys import operation_id
+from temporal_once._rules.keys import key_type, operation_id
 from temporal_once._rules.meaning import differences
 from temporal_once._rules.record import Definition, Policy
 from temporal_once._sdk import activity_name
@@ -55,6 +56,7 @@ class GuardedActivity:
         self.parameters = parameters = Parameters(function, is_method=is_method)
         self.key_fields = () if callable(declaration.key) else declaration.key
         key_paths = [parameters.resolve(field) for field in self.key_fields]
+        self._key_hints = [parameters.hint_at(path) for path in key_paths]
         self._key_getters = [parameters.getter(path) for path in key_paths]
         self._ignore = {parameters.resolve(path, through_lists=True) for path in declaration.ignore}
         self.query = self._bound_query()
@@ -67,6 +69,7 @@ class GuardedActivity:
             dedupes_for=_seconds(declaration.provider_dedupes_for),
             resend_blind=declaration.resend_blind,
             retention=_seconds(declaration.retention),
+            key_types=tuple(map(key_type, self._key_hints)),
         )
 
     @property
@@ -83,6 +86,30 @@ class GuardedActivity:
             raise InvalidRequest(f"The key function of {self.name!r} raised an error.") from error
         values = found if isinstance(found, tuple | list) and found else (found,)
         return Key(getattr(values, "_fields", [str(n + 1) for n in range(len(values))]), values)
+
+    def key_within(self, untyped: Sequence[Any]) -> Key:
+        """From plain JSON that does not fit the arguments' types as a whole."""
+        if callable(self.declaration.key):
+            raise InvalidRequest(f"The key function of {self.name!r} needs typed arguments.")
+        values = zip(self._key_hints, self.key(untyped).values, strict=True)
+        return Key(self.key_fields, [TypeAdapter(h or Any).validate_python(v) for h, v in values])
+
+    def require_same_key(self, first: Definition) -> None:
+        """Refuse a key that would give the stored operations new ids."""
+        fields, change = self.key_fields, None
+        if fields and first.key_fields and not keys_agree(fields, first.key_fields):
+            change = f"{first.key_fields} in this database, and {fields}"
+        for field, old, new in zip(
+            fields, first.policy.key_types, self.policy.key_types, strict=False
+        ):
+            if old and new and old != new:
+                change = change or f"{field!r} as {old} in this database, and {new}"
+        if change:
+            raise ConfigurationError(
+                f"{self.name!r} is keyed on {change} would let its stored operations run again. "
+                "Restore the key, or give the activity a new `name=` once no workflow can repeat "
+                "the old ones."
+            )
 
     def id_of(self, key: Key) -> str:
         return operation_id(self.name, key.fields, key.values)
@@ -122,10 +149,13 @@ def guarded_among(activities: Sequence[Any], lease: timedelta) -> list[GuardedAc
         if (declaration := declaration_of(activity))
     }
     by_declaration = {declaration: guarded for (declaration, _), guarded in found.items()}
+    by_name = {name: guarded for (_, name), guarded in found.items()}  # a fake stands in by name
     for undo in found.values():
         if undone := undo.declaration.undoes:
-            original = by_declaration.get(undone) or GuardedActivity(
-                undone, _sibling(undo, undone), lease
+            original = (
+                by_declaration.get(undone)
+                or by_name.get(activity_name(undone.activity))
+                or GuardedActivity(undone, _sibling(undo, undone), lease)
             )
             _check_keys_agree(undo, original)
             undo.original = original

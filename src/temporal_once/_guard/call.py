@@ -8,6 +8,7 @@ from temporalio.api.common.v1 import Payload
 
 from temporal_once._guard.activity import GuardedActivity, Key
 from temporal_once._guard.current import Original
+from temporal_once._rules.callers import Handoff
 from temporal_once._rules.record import Record, Serialized
 from temporal_once._store.serialization import Origin, Serializer
 
@@ -27,6 +28,27 @@ class Call(Struct):
     non_retryable_types: Sequence[str] = ()
     is_cancelled: Callable[[], bool] = _never
     interrupt_thread: Callable[[], object] = _never
+    id: str = ""  # the same for all the attempts of one call, and for no other call
+    payloads: Sequence[Payload] | None = None  # the arguments as they arrived
+    is_decoded: bool = True  # or else today's types could not read them
+    is_retry: bool = False  # although `attempt` is 1
+    operation: str = ""  # what the call has sent before, whatever a deploy has made of `args`
+    max_sends: int = 0
+    handoff: Callable[[], Handoff] | None = None
+    sends: int = 0  # set by the guard where there is a limit: how often the call has sent
+
+
+class Inquiry(Struct):
+    """A status activity's attempt, on behalf of a call that has ended without an outcome."""
+
+    origin: Origin
+    args: Sequence[Any] | None  # None if `operation` has a record
+    may_send: bool
+    age: float = 0.0  # of the call's last send
+    id: str = ""  # the call's
+    operation: str = ""
+    max_sends: int = 0  # below this many, the call may send all the same
+    voids: bool = True
 
 
 class Request(Struct):
@@ -37,7 +59,9 @@ class Request(Struct):
     key: Key
     blank: Record
     serialized: Serialized
-    original: Original | None = None
+    original: Original[Any] | None = None
+    is_readable: bool = True  # or else it has no `args`, and can be settled but not sent
+    payloads: Sequence[Payload] = ()  # before the codec, unless a shortcut was taken
 
     def payloads_for(self, record: Record) -> tuple[Serialized, ...]:
         """What must be stored along with a change to `record`."""

@@ -5,8 +5,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
+from temporalio import activity
+
+from temporal_once import _sdk
 from temporal_once._guard.body import Body
 from temporal_once.errors import ConfigurationError, PluginMissing, ResultUnavailable
 
@@ -15,30 +18,42 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 Checkpointer = Callable[[str, Any], Awaitable[Any]]  # stores a value, and returns the stored one
 NO_CHECKPOINTS: Mapping[str, Any] = MappingProxyType({})
+_TEST_ENVIRONMENT = "unknown"  # the activity type in an `ActivityEnvironment`
 _NO_CHECKPOINTS_HERE = "A status query or a transactional activity cannot store checkpoints."
 
 
 @dataclass(frozen=True)
-class Original:
-    """The operation that an undo reverses, decoded with that activity's annotations."""
+class Original(Generic[Result]):
+    """The operation that an undo reverses, decoded with that activity's annotations.
+
+    Each part is decoded when it is read, so a type that has changed since stops only the undos
+    that need it.
+    """
 
     id: str
-    args: tuple[Any, ...]
     checkpoints: Mapping[str, Any]
-    _result: tuple[Any, ...]
+    _activity: str
+    _args: Callable[[], tuple[Any, ...]]
+    _result: Callable[[], Result] | None
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self._args()
 
     @property
     def request(self) -> Any:
         """The lone argument, or else all the arguments."""
-        return self.args[0] if len(self.args) == 1 else self.args
+        args = self.args
+        return args[0] if len(args) == 1 else args
 
     @property
-    def result(self) -> Any:
-        if not self._result:
+    def result(self) -> Result:
+        if self._result is None:
             raise ResultUnavailable(f"The result of operation {self.id} could not be stored.")
-        return self._result[0]
+        return self._result()
 
 
 class CurrentOperation:
@@ -50,7 +65,7 @@ class CurrentOperation:
         self,
         id: str,
         checkpoints: Mapping[str, Any],
-        original: Original | None,
+        original: Original[Any] | None,
         body: Body | None = None,
         checkpointer: Checkpointer | None = None,
     ) -> None:
@@ -64,10 +79,22 @@ class CurrentOperation:
         self._connection: Any = None
 
     @property
-    def original(self) -> Original:
+    def original(self) -> Original[Any]:
         if self._original is None:
             raise ConfigurationError("Only an activity declared with `undoes=` has an original.")
         return self._original
+
+    @overload
+    def original_of(self, activity: Callable[..., Awaitable[Result]]) -> Original[Result]: ...
+    @overload
+    def original_of(self, activity: Callable[..., Result]) -> Original[Result]: ...
+    def original_of(self, activity: Callable[..., Any]) -> Original[Any]:
+        """As `original`, with the result type of the activity that this one undoes."""
+        if _sdk.activity_name(activity) != self.original._activity:
+            raise ConfigurationError(
+                f"This activity undoes {self.original._activity}, not {activity!r}. Pass that."
+            )
+        return self.original
 
     @property
     def connection(self) -> "AsyncConnection":
@@ -121,10 +148,18 @@ def current_operation() -> CurrentOperation:
     return operation
 
 
-def permission_for(declaration: object, name: str) -> Body:
+def permission_for(declaration: object, function: object, name: str) -> Body:
     operation = current.get()
     body = operation._body if operation else None
     if body is None or body.declaration is not declaration or body.started:
+        running = activity.info().activity_type if activity.in_activity() else None
+        if running not in (None, _sdk.activity_name(function), _TEST_ENVIRONMENT):
+            raise PluginMissing(
+                f"{name} is guarded, and was called from inside the activity {running}. Run it as "
+                "an activity of its own. For a pydantic-ai tool, declare the tool with "
+                "`metadata={'temporal': False}` and call `workflow.execute_activity` in it.",
+                non_retryable=True,
+            )
         raise PluginMissing(
             f"{name} is guarded, and was called without its guard. Add OncePlugin to the worker's "
             "plugins, run it as an activity of its own, or use OnceEnvironment in a unit test."

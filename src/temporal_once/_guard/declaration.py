@@ -2,15 +2,21 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, TypeVarTuple, cast, overload
 
 from temporal_once._guard.current import permission_for
-from temporal_once.errors import ConfigurationError
+from temporal_once._rules.answers import Applied, NeedsReview, NotFound, Pending
+from temporal_once._sdk import activity_name
+from temporal_once.errors import ConfigurationError, Declined
 
 F = TypeVar("F", bound=Callable[..., Any])
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
+Answer = Applied[Result] | Declined | Pending | NotFound | NeedsReview
 _DECLARATION = "__temporal_once__"
 _QUERY_OF = "__temporal_once_query_of__"
 
@@ -30,6 +36,21 @@ class Declaration:
     activity: Any = None  # the decorated function or class
     query: Callable[..., Any] | None = None
     absent_after: timedelta | None = None
+
+
+# Weak, because the workflow sandbox may import a module again for each run.
+_declared: weakref.WeakValueDictionary[int, Declaration] = weakref.WeakValueDictionary()
+
+
+class _QueryDecorator(Protocol[*Args, Result]):
+    @overload
+    def __call__(
+        self, query: Callable[[*Args], Awaitable[Answer[Result]]], /
+    ) -> Callable[[*Args], Coroutine[Any, Any, Answer[Result]]]: ...
+    @overload
+    def __call__(
+        self, query: Callable[[*Args], Answer[Result]], /
+    ) -> Callable[[*Args], Answer[Result]]: ...
 
 
 def guarded(
@@ -91,14 +112,25 @@ def guarded(
         else:
             declaration.activity = _fail_closed(activity, declaration)
         setattr(declaration.activity, _DECLARATION, declaration)
+        _declared[id(declaration)] = declaration
         return cast(F, declaration.activity)
 
     return decorate
 
 
+@overload
+def status_query(  # type: ignore[overload-overlap]
+    activity: type, *, absent_after: timedelta | None
+) -> Callable[[F], F]: ...
+@overload
 def status_query(
-    activity: Callable[..., Any], *, absent_after: timedelta | None
-) -> Callable[[F], F]:
+    activity: Callable[[*Args], Awaitable[Result]], *, absent_after: timedelta | None
+) -> _QueryDecorator[*Args, Result]: ...
+@overload
+def status_query(
+    activity: Callable[[*Args], Result], *, absent_after: timedelta | None
+) -> _QueryDecorator[*Args, Result]: ...
+def status_query(activity: Callable[..., Any], *, absent_after: timedelta | None) -> Any:
     """Declare the read-only look-up that says what became of a guarded activity's request.
 
     It takes the activity's arguments, and returns `Applied`, `Declined`, `Pending`, `NotFound` or
@@ -130,6 +162,13 @@ def declaration_of(activity: object) -> Declaration | None:
     call = getattr(activity, "__call__", None)  # noqa: B004 (not a test for callability)
     found: Declaration | None = getattr(activity, _DECLARATION, None)
     return found or getattr(call, _DECLARATION, None)
+
+
+def declaration_named(name: str) -> Declaration | None:
+    """Of the guarded activity with this name, if this process has imported one."""
+    # A list of references is made in one step, while other threads may be importing.
+    alive = (reference() for reference in reversed(_declared.valuerefs()))
+    return next((each for each in alive if each and activity_name(each.activity) == name), None)
 
 
 def require_declaration(activity: object, user: str) -> Declaration:
@@ -168,7 +207,7 @@ def _fail_closed(function: Callable[..., Any], declaration: Declaration) -> Call
 
     @functools.wraps(function)
     async def in_task(*args: Any, **keywords: Any) -> Any:
-        body = permission_for(declaration, name)
+        body = permission_for(declaration, declaration.activity, name)
         if body.prepare:
             await body.prepare()
         body.start()
@@ -176,6 +215,7 @@ def _fail_closed(function: Callable[..., Any], declaration: Declaration) -> Call
 
     @functools.wraps(function)
     def in_thread(*args: Any, **keywords: Any) -> Any:
-        return permission_for(declaration, name).run_in_thread(lambda: function(*args, **keywords))
+        body = permission_for(declaration, declaration.activity, name)
+        return body.run_in_thread(lambda: function(*args, **keywords))
 
     return in_task if inspect.iscoroutinefunction(function) else in_thread

@@ -11,21 +11,20 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
 from temporal_once import errors
-from temporal_once._guard import undo
-from temporal_once._guard.activity import GuardedActivity, keys_agree
-from temporal_once._guard.call import Call, Replay, Request
-from temporal_once._guard.metrics import Metrics
-from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads, error_type
+from temporal_once._guard import outcomes, undo
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.call import Call, Inquiry, Replay, Request
+from temporal_once._guard.metrics import Metrics, describe_span
+from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
 from temporal_once._guard.reconcile import Standing, reconcile
 from temporal_once._guard.runtime import Runtime
 from temporal_once._guard.sender import Sender, Sent
 from temporal_once._guard.transactional import transact
-from temporal_once._rules import closing, proof, sending
+from temporal_once._rules import callers, closing, proof, sending
 from temporal_once._rules.proof import AnswerKind
 from temporal_once._rules.record import Record
 from temporal_once._rules.states import APPLIED, REFUSED, UNANSWERED, State
 from temporal_once._store.protocol import Store, reread, update
-from temporal_once._store.serialization import Origin
 
 DEFAULT_LEASE = timedelta(seconds=30)
 # An attempt that stops waiting this much early can still tell Temporal why.
@@ -33,6 +32,10 @@ _TIME_TO_REPORT = 0.25
 # After this many repeats in a row, as when a batch is run again, the next call is likely one too.
 REPEATS_TO_READ_FIRST = 16
 _MAY_BE_SENT = UNANSWERED | {State.OPEN}
+
+
+class RecordMissing(Exception):
+    """An inquiry came without its arguments, and there is no record to take them from."""
 
 
 class Guard:
@@ -69,13 +72,7 @@ class Guard:
         now = self.runtime.loop.time()
         for guarded in guarded_activities:
             first = known[guarded.name]
-            fields = guarded.key_fields
-            if fields and first.key_fields and not keys_agree(fields, first.key_fields):
-                raise errors.ConfigurationError(
-                    f"{guarded.name!r} is keyed on {first.key_fields} in this database, and "
-                    f"{fields} would let its stored operations run again. Restore the key, or "
-                    "give the activity a new `name=` once no workflow can repeat the old ones."
-                )
+            guarded.require_same_key(first)
             self._guarded_since[guarded.name] = now - first.guarded_for
 
     async def close(self) -> None:
@@ -83,23 +80,47 @@ class Guard:
 
     async def run(self, guarded: GuardedActivity, call: Call) -> Any:
         """Run one attempt. Returns what the body returned, or a `Replay` of the stored result."""
+        id = call.operation
         try:
-            request = await self._payloads.request(guarded, call.origin, call.args)
-            if guarded.original:
+            request = await self._request_of(guarded, call)
+            id = request.blank.id
+            if guarded.original and request.is_readable:
                 result = await self._run_undo(request, guarded.original, call)
             else:
                 result = await self._run(request, call)
         except BaseException as error:
-            self._metrics.call(guarded.name, _outcome_label(error))
+            self._report(guarded, id, outcomes.label_of(error))
+            _name_operation(error, id)
             raise
-        self._metrics.call(guarded.name, "replayed" if type(result) is Replay else "succeeded")
+        self._report(guarded, id, "replayed" if type(result) is Replay else "succeeded")
         return result
+
+    def _report(self, guarded: GuardedActivity, id: str, outcome: str) -> None:
+        self._metrics.call(guarded.name, outcome)
+        describe_span(id, outcome)
+
+    async def _request_of(self, guarded: GuardedActivity, call: Call) -> Request:
+        payloads = self._payloads
+        try:
+            if call.is_decoded:
+                request = await payloads.request(
+                    guarded, call.origin, call.args, sent=call.payloads, call=call.id
+                )
+                if call.operation in ("", request.blank.id):
+                    return request
+        except errors.InvalidRequest:
+            if not (call.id and call.attempt > 1):
+                raise
+        if call.operation and (record := await self._store.read(call.operation)):
+            return await payloads.stored_request(guarded, call.origin, record)
+        return await payloads.unreadable_request(guarded, call.origin, call.args, call.id)
 
     async def _run(self, request: Request, call: Call) -> Any:
         guarded = request.guarded
         record = request.blank  # a first call bets that there is no record, and so needs no read
-        if call.attempt > 1:
-            record = await self._read_or_adopt(request, call.age)
+        is_retry = call.attempt > 1 or call.is_retry
+        if is_retry:
+            record = await self._adopt(request, await reread(self._store, record), call.age)
         elif self._repeats_in_a_row >= REPEATS_TO_READ_FIRST:
             record = await self._store.read(record.id) or record
             if not record.revision:
@@ -107,13 +128,18 @@ class Guard:
         while True:
             stop_by = math.inf
             if record.revision and not _is_identical(request, record):
-                await self._require_match(request, record)
+                request = await self._match(request, record, call, is_retry=is_retry)
             if record.state in UNANSWERED:
-                standing = await self._await_answer(guarded, record, call, may_send=True)
+                self._require_sends_left(record, call)
+                standing = await self._await_answer(
+                    guarded, record, call, may_send=request.is_readable
+                )
                 record, stop_by = standing.record, standing.resend_until or math.inf
             if record.state not in _MAY_BE_SENT:
                 self._repeats_in_a_row += 1
                 return await self._replay(guarded, record)
+            if record.revision or not request.is_readable:
+                self._require_permission(request, record, call)
             if guarded.declaration.transactional:
                 sent = await transact(self.runtime, request, call, record)
             else:
@@ -121,11 +147,28 @@ class Guard:
             if isinstance(sent, Sent):
                 self._repeats_in_a_row = 0
                 record = sent.record
+                if call.max_sends:
+                    call.sends = callers.sends_by(record, call.id)
                 if sent.stored and self._has_result(record):
                     self._metrics.result(record.name, record.result_size)
                     return sent.result
                 return await self._respond(guarded, call, sent)
             record = sent
+
+    def _require_sends_left(self, record: Record, call: Call) -> None:
+        if call.max_sends:
+            call.sends = callers.sends_by(record, call.id)
+            if call.sends >= call.max_sends:
+                raise outcomes.unknown(record)
+
+    def _require_permission(self, request: Request, record: Record, call: Call) -> None:
+        self._require_sends_left(record, call)
+        if callers.is_fenced(record, call.id):
+            raise outcomes.not_sent(record, "its call has ended", final=True)
+        if not request.is_readable:
+            # A deploy may mend this, and Temporal's own count of attempts limits the wait for it.
+            because = "today's types cannot read its request"
+            raise outcomes.not_sent(record, because, final=bool(call.max_sends))
 
     async def _run_undo(self, request: Request, original: GuardedActivity, call: Call) -> Any:
         record = await self._close_original(request, original)
@@ -141,31 +184,66 @@ class Guard:
         await undo.follow(self.runtime, original.policy, record)
         return result
 
-    async def check(
-        self,
-        guarded: GuardedActivity,
-        origin: Origin,
-        args: Sequence[Any],
-        *,
-        may_send: bool,
-        age: float = 0.0,
-    ) -> Replay | Standing:
-        """Ask once, for a workflow that waits between asks itself.
+    async def check(self, guarded: GuardedActivity, call: Inquiry) -> Replay | Standing:
+        """Ask once, for a caller that waits between asks itself.
 
-        Returns the result, raises a definite failure, or says where things stand. Without
-        `may_send`, an operation that was not applied is voided. `age` is that of the last send.
+        Returns the result, raises a definite failure, or says where things stand. A call that may
+        not send is fenced, or else voids an operation that was not applied.
         """
-        request = await self._payloads.request(guarded, origin, args, typed=False)
-        original, undone = guarded.original, None
-        if original:
+        record = await self._store.read(call.operation) if call.operation else None
+        if record and guarded.original and record.name != guarded.name:
+            return await reconcile(self.runtime, guarded.original, record, may_send=False)
+        if record and call.args and not callers.was_sent_by(record, call.id, None):
+            record = None  # it may be another request's
+        if record is None or record.request is None:
+            request = await self._request_asked_about(guarded, call)
+            record = await reread(self._store, request.blank)
+        else:
+            request = await self._payloads.stored_request(guarded, call.origin, record)
+        try:
+            found = await self._check(request, record, call)
+        except ApplicationError as error:
+            describe_span(record.id, outcomes.label_of(error))
+            _name_operation(error, record.id)
+            raise
+        describe_span(record.id, "succeeded" if isinstance(found, Replay) else found.record.state)
+        return found
+
+    async def _request_asked_about(self, guarded: GuardedActivity, call: Inquiry) -> Request:
+        if call.args is None:
+            raise RecordMissing
+        try:
+            return await self._payloads.request(
+                guarded, call.origin, call.args, typed=False, call=call.id
+            )
+        except errors.InvalidRequest:
+            return await self._payloads.unreadable_request(guarded, call.origin, call.args, call.id)
+
+    async def _check(self, request: Request, record: Record, call: Inquiry) -> Replay | Standing:
+        guarded, policy = request.guarded, request.guarded.policy
+        # A transactional send that fails is rolled back, and its count with it.
+        has_sends_left = not guarded.declaration.transactional and (
+            callers.sends_by(record, call.id) < call.max_sends
+        )
+        may_send = call.may_send or has_sends_left
+        original, undone = guarded.original if request.is_readable else None, None
+        if original and (may_send or call.voids or record.sends):
             undone = await self._close_original(request, original)
             standing = await reconcile(self.runtime, original, undone, may_send=False)
             if standing.must_wait:
                 return standing
             await self._admit_undo(request, original, standing.record)
-        record = await self._read_or_adopt(request, age)
+        record = await self._adopt(request, await reread(self._store, record), call.age)
         while True:
-            await self._require_match(request, record)
+            if record.revision and not _is_identical(request, record):
+                request = await self._match(request, record, call, is_retry=True)
+            payloads = request.payloads_for(record)
+            if not (may_send or call.voids) and (
+                fence := callers.fence(record, policy, call.id, payloads=payloads)
+            ):
+                await self._store.write(fence)
+                record = await reread(self._store, record)
+                continue
             if record.state in UNANSWERED:
                 standing = await reconcile(self.runtime, guarded, record, may_send=may_send)
                 record = standing.record
@@ -173,11 +251,9 @@ class Guard:
                     return standing
             if record.state is not State.OPEN:
                 break
-            if may_send:
-                return Standing(record)
-            void = closing.void(
-                record, guarded.policy, "out of attempts", request.payloads_for(record)
-            )
+            if may_send or not call.voids:
+                return Standing(record, is_given_up=not may_send)
+            void = closing.void(record, policy, "out of attempts", payloads)
             record = (
                 void.record
                 if void and await self._store.write(void)
@@ -202,8 +278,7 @@ class Guard:
                 raise errors.Undone(f"{record.name} {record.id} has been undone already.")
         request.original = await self._payloads.original(original, record)
 
-    async def _read_or_adopt(self, request: Request, age: float) -> Record:
-        record = await reread(self._store, request.blank)
+    async def _adopt(self, request: Request, record: Record, age: float) -> Record:
         # Two ages, each on one clock, so that skew between Temporal and the database cannot matter.
         guarded_for = self.runtime.loop.time() - self._guarded_since[record.name]
         if record.revision or age <= guarded_for:
@@ -215,9 +290,20 @@ class Guard:
             lambda r: None if r.revision else sending.adopt(r, policy, payloads),
         )
 
-    async def _require_match(self, request: Request, record: Record) -> None:
-        self._require_scope(request, record)
-        await self._payloads.require_same_meaning(request, record)
+    async def _match(
+        self, request: Request, record: Record, call: Call | Inquiry, *, is_retry: bool
+    ) -> Request:
+        """The request to go on with. A call is never in conflict with its own earlier send."""
+        try:
+            self._require_scope(request, record)
+            await self._payloads.require_same_meaning(request, record)
+        except (errors.OperationConflict, errors.RequestMismatch):
+            if not (is_retry and callers.was_sent_by(record, call.id, call.origin.workflow_id)):
+                raise
+            stored = await self._payloads.stored_request(request.guarded, call.origin, record)
+            stored.original = request.original
+            return stored
+        return request
 
     def _require_scope(self, request: Request, record: Record) -> None:
         if (
@@ -243,7 +329,7 @@ class Guard:
                 guarded,
                 standing.record,
                 may_send=may_send,
-                timeout=call.deadline - clock(),
+                timeout=max(call.deadline - _TIME_TO_REPORT - clock(), _TIME_TO_REPORT),
                 last_answer=standing.answer_kind,
             )
             record = standing.record
@@ -252,7 +338,11 @@ class Guard:
             left = call.deadline - _TIME_TO_REPORT - clock()
             needs_a_person = record.state is State.IN_DOUBT and not guarded.policy.has_query
             if left <= 0 or needs_a_person or call.is_cancelled():
-                raise _unknown(record)
+                raise outcomes.unknown(record)
+            if self.runtime.add_skipped_time and record.state is State.IN_DOUBT:
+                # The test server skips no time while an activity runs.
+                pause = max(proof.pause_before_asking(record, guarded.policy), _TIME_TO_REPORT)
+                raise outcomes.unknown(record, retry_in=timedelta(seconds=pause))
             pause = next(pauses)
             if standing.answer_kind is AnswerKind.ERROR:
                 pause = max(pause, next(pauses_after_errors))
@@ -268,7 +358,7 @@ class Guard:
         if record.state in APPLIED or (record.state in REFUSED and sent.harmless):
             return await self._replay(guarded, record)
         # A refusal that met an earlier doubt ends nothing: the next attempt has to ask.
-        raise _unknown(
+        raise outcomes.unknown(
             record, None if sent.harmless else error, call.non_retryable_types
         ) from error
 
@@ -284,49 +374,14 @@ class Guard:
         if self._has_result(record):
             return await self._payloads.stored_result(guarded, record)
         if record.state is State.DECLINED:
-            raise await self._payloads.stored_refusal(record)
-        raise _closed(record)
+            raise await self._payloads.stored_refusal(guarded, record)
+        raise outcomes.closed(record)
 
 
 def _is_identical(request: Request, record: Record) -> bool:
     return record.request == request.blank.request and record.namespace == request.blank.namespace
 
 
-def _closed(record: Record) -> ApplicationError:
-    subject = f"{record.name} {record.id}"
-    if record.state is State.SUCCEEDED:
-        return errors.ResultUnavailable(
-            f"{subject} succeeded and will not run again, but its result is too large for "
-            "Temporal or could not be serialised. Resolve its review with a result that fits."
-        )
-    if record.state is State.VOIDED:
-        return errors.Voided(
-            f"{subject} was never applied, and is closed. Use a new key, or reopen it."
-        )
-    return errors.Undone(f"{subject} is {record.state}, so its result no longer stands.")
-
-
-def _unknown(
-    record: Record, cause: BaseException | None = None, final_types: Sequence[str] = ()
-) -> errors.OutcomeUnknown:
-    """Keeps what the body's own error said about retries, without passing it off as a failure."""
-    told = cause if isinstance(cause, ApplicationError) else None
-    final = bool(told and told.non_retryable) or (
-        cause is not None and error_type(cause) in final_types
-    )
-    return errors.OutcomeUnknown(
-        f"{record.name} {record.id} may have had its effect."
-        + (f" It waits for a review ({record.review})." if record.review else ""),
-        non_retryable=final,
-        next_retry_delay=told.next_retry_delay if told else None,
-    )
-
-
-def _outcome_label(error: BaseException) -> str:
-    if not isinstance(error, Exception):
-        return "cancelled"
-    if isinstance(error, errors.StoreUnavailable):
-        return errors.StoreUnavailable.__name__
-    if type(error).__module__ == errors.__name__:
-        return type(error).__name__
-    return "Declined" if type(error) is ApplicationError and error.non_retryable else "error"
+def _name_operation(error: BaseException, id: str) -> None:
+    if isinstance(error, errors.CallError) and not isinstance(error, errors.NothingToUndo):
+        error.operation = id

@@ -1,9 +1,19 @@
 """Metrics, through Temporal's own meter. Labels are names from the code, so they are bounded."""
 
+import sys
 from datetime import timedelta
 from functools import cache
 
 from temporalio.common import MetricCounter, MetricHistogram, MetricMeter
+
+
+def describe_span(operation: str, outcome: str) -> None:
+    """Add to the activity's span, if the process traces with OpenTelemetry."""
+    if (trace := sys.modules.get("opentelemetry.trace")) and operation:
+        span = trace.get_current_span()
+        if span.is_recording():
+            span.set_attribute("temporal_once.operation_id", operation)
+            span.set_attribute("temporal_once.outcome", outcome)
 
 
 class Metrics:

@@ -18,7 +18,7 @@ from temporal_once.errors import ConfigurationError
 class Parameters:
     def __init__(self, function: Callable[..., Any], *, is_method: bool) -> None:
         self._label = function.__qualname__
-        listed = list(inspect.signature(function).parameters.values())[is_method:]
+        self.listed = listed = list(inspect.signature(function).parameters.values())[is_method:]
         if any(p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in listed):
             raise ConfigurationError(f"{self._label} must name each of its positional parameters.")
         hints = typing.get_type_hints(function)
@@ -52,6 +52,12 @@ class Parameters:
                 )
             known = fields_of(_item_hint(known[step]) if through_lists else known[step])
         return path
+
+    def hint_at(self, path: Path) -> Any:
+        hint = self.hints[self.names.index(path[0])]
+        for step in path[1:]:
+            hint = (fields_of(hint) or {}).get(step)
+        return _without_none(hint)
 
     def getter(self, path: Path) -> Callable[[Sequence[Any]], Any]:
         """Reads the path from arguments. What is missing reads as None."""

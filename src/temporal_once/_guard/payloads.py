@@ -5,30 +5,41 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
+from msgspec.structs import astuple
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
-from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.activity import GuardedActivity, Key
 from temporal_once._guard.call import Replay, Request
 from temporal_once._guard.current import Original
 from temporal_once._rules import sending
+from temporal_once._rules.callers import Callers, first_context
 from temporal_once._rules.keys import generation_id
+from temporal_once._rules.marks import Mark
 from temporal_once._rules.meaning import canonical
 from temporal_once._rules.record import Record, Serialized
 from temporal_once._rules.sending import Outcome, OutcomeKind
 from temporal_once._rules.text import storable
 from temporal_once._store.protocol import Store
 from temporal_once._store.serialization import Origin, Serializer, Serializers
-from temporal_once.errors import Declined, InvalidRequest, RequestMismatch, StoreUnavailable
+from temporal_once.errors import (
+    Declined,
+    InvalidRequest,
+    OutcomeUnknown,
+    RequestMismatch,
+    StoreUnavailable,
+)
 
 TEMPORAL_PAYLOAD_LIMIT = 2 * 1024 * 1024
 # Each change rewrites the record, so a larger checkpoint is kept outside it.
 _INLINE_CHECKPOINT_BYTES = 256
 _CODEC_PAUSES = (0.2, 1.0, 3.0, 0.0)
-_to_json = msgspec.json.Encoder().encode
+
+
+class Unreadable(Exception):
+    """Today's types cannot decode a stored request."""
 
 
 class Payloads:
@@ -38,9 +49,19 @@ class Payloads:
         self.max_result_bytes = sys.maxsize if converter.external_storage else max_result_bytes
 
     async def request(
-        self, guarded: GuardedActivity, origin: Origin, args: Sequence[Any], *, typed: bool = True
+        self,
+        guarded: GuardedActivity,
+        origin: Origin,
+        args: Sequence[Any],
+        *,
+        typed: bool = True,
+        sent: Sequence[Payload] | None = None,
+        call: str = "",
     ) -> Request:
-        """Fix the operation's identity, before anything can have an effect."""
+        """Fix the operation's identity, before anything can have an effect.
+
+        `sent` are the payloads that `args` were decoded from.
+        """
         if "\0" in f"{origin.workflow_id}{origin.activity_task_queue}":
             raise InvalidRequest(
                 "The workflow id or task queue holds a NUL character, which cannot be stored. "
@@ -50,11 +71,14 @@ class Payloads:
             serializer = self.serializers.at(origin)
             # Temporal drops all type hints when an argument is left to its default.
             if not typed or len(args) != len(guarded.parameters.names):
-                args = _arguments(guarded, serializer, serializer.converter.to_payloads(args))
+                sent = serializer.converter.to_payloads(args)
+                args = _arguments(guarded, serializer, sent)
             key = guarded.key(args)
             id, shown = guarded.id_of(key), key.as_json()
             serialized = serializer.serialize_model(args[0]) if len(args) == 1 else None
-            payloads = () if serialized else serializer.converter.to_payloads(args)
+            if serialized and sent and not _holds(serialized, sent[0]):
+                serialized = None
+            payloads = () if serialized else _faithful(guarded, serializer, args, sent or ())
         except InvalidRequest:
             raise
         except Exception as error:
@@ -63,23 +87,57 @@ class Payloads:
                 f"serialised ({_cause(error)})."
             ) from error
         serialized = serialized or await serializer.encode(payloads)
-        blank = Record(
-            id,
-            guarded.name,
-            shown,
-            origin.namespace,
-            origin.activity_task_queue or "",
-            origin.workflow_id,
-            _to_json(origin).decode(),
-            serialized.inline,
-            serialized.size,
-        )
-        return Request(guarded, args, key, blank, serialized)
+        blank = _blank(id, guarded, shown, origin, call, serialized)
+        return Request(guarded, args, key, blank, serialized, payloads=payloads)
+
+    async def unreadable_request(
+        self, guarded: GuardedActivity, origin: Origin, args: Sequence[Any], call: str
+    ) -> Request:
+        """For arguments that an earlier deploy may have read. Their key leads to its record."""
+        serializer = self.serializers.at(origin)
+        payloads = serializer.converter.to_payloads(args)
+        try:
+            key = guarded.key_within(list(map(serializer.decode, payloads)))
+            id = guarded.id_of(key)
+        except Exception as error:
+            raise OutcomeUnknown(
+                f"Today's code finds no key in the arguments of {guarded.name!r} "
+                f"({_cause(error)}), and an earlier attempt may have sent them. Deploy code that "
+                "can read them."
+            ) from None
+        serialized = await serializer.encode(payloads)
+        blank = _blank(id, guarded, key.as_json(), origin, call, serialized)
+        return Request(guarded, (), key, blank, serialized, is_readable=False)
+
+    async def stored_request(
+        self, guarded: GuardedActivity, origin: Origin, record: Record
+    ) -> Request:
+        """The request as it was first sent, whatever a deploy has made of the caller's since."""
+        serialized = Serialized(record.request or b"", record.request_size)
+        blank = _blank(record.id, guarded, record.key, origin, "", serialized)
+        try:
+            args = await self.arguments(guarded, record)
+            key = guarded.key(args)
+            if guarded.id_of(key) == record.id:
+                return Request(guarded, args, key, blank, serialized)
+        except (Unreadable, InvalidRequest):
+            pass
+        return Request(guarded, (), Key((), ()), blank, serialized, is_readable=False)
 
     async def arguments(self, guarded: GuardedActivity, record: Record) -> tuple[Any, ...]:
         """The stored request, decoded with today's types."""
-        serializer = self.serializers.of(record)
-        return _arguments(guarded, serializer, await self._load(record, record.request or b""))
+        return self._decoded(guarded, record, await self._load(record, record.request or b""))
+
+    def _decoded(
+        self, guarded: GuardedActivity, record: Record, payloads: Sequence[Payload]
+    ) -> tuple[Any, ...]:
+        try:
+            return _arguments(guarded, self.serializers.of(record), payloads)
+        except Exception as error:
+            raise Unreadable(
+                f"Today's types cannot read the request of {record.name} {record.id} "
+                f"({_cause(error)}). Deploy types that can."
+            ) from None
 
     async def require_same_meaning(self, request: Request, record: Record) -> None:
         if record.request is None or record.request == request.serialized.inline:
@@ -90,12 +148,15 @@ class Payloads:
             self.serializers.of(record),
         )
         stored = await self._load(record, record.request)
-        new = ours.converter.to_payloads(request.args)
-        if list(stored) == new:
+        new = request.payloads
+        if not new or Callers.of(record).sends is None:  # format 1 stored no other form
+            new = ours.converter.to_payloads(request.args)
+        if list(stored) == list(new):
             return
         try:
             fields = guarded.differing_fields(
-                _arguments(guarded, theirs, stored), _arguments(guarded, ours, new)
+                _arguments(guarded, theirs, stored),
+                _arguments(guarded, ours, request.payloads or new),
             )
             problem = fields and f"that differs in {', '.join(fields[:20])}"
         except Exception as error:
@@ -142,16 +203,20 @@ class Payloads:
             serialized = await _encode_outcome(serializer, to_payloads([heading]))
         return Outcome(OutcomeKind.DECLINED, serialized, {"error": error_type(error)})
 
-    async def stored_refusal(self, record: Record) -> ApplicationError:
+    async def stored_refusal(self, guarded: GuardedActivity, record: Record) -> ApplicationError:
         serializer = self.serializers.of(record)
         first, *rest = await self._load(record, record.result or b"")
         heading = serializer.decode(first)
         details = [serializer.decode(p) if _is_json(p) else RawValue(p) for p in rest]
-        if heading["type"] == Declined.__name__:
-            return Declined(heading["message"], *details)
-        return ApplicationError(
-            heading["message"], *details, type=heading["type"], non_retryable=True
+        message, kind = heading["message"], heading["type"]
+        refusal = (
+            Declined(message, *details)
+            if kind == Declined.__name__
+            else ApplicationError(message, *details, type=kind, non_retryable=True)
         )
+        mark = Mark(guarded.activity_name, record.id, refused=True)
+        refusal.__cause__ = Declined(message, mark.as_detail())
+        return refusal
 
     async def stored_result(self, guarded: GuardedActivity, record: Record) -> Replay:
         serializer = self.serializers.of(record)
@@ -181,15 +246,15 @@ class Payloads:
     async def value(self, record: Record, inline: bytes) -> Any:
         return self.serializers.of(record).decode((await self._load(record, inline))[0])
 
-    async def original(self, guarded: GuardedActivity, record: Record) -> Original:
-        result = (
-            () if record.result is None else ((await self.stored_result(guarded, record)).value(),)
-        )
+    async def original(self, guarded: GuardedActivity, record: Record) -> Original[Any]:
+        request = await self._load(record, record.request or b"")
+        result = None if record.result is None else await self.stored_result(guarded, record)
         return Original(
             generation_id(record.id, record.generation),
-            await self.arguments(guarded, record),
             await self.checkpoints(record),
-            result,
+            guarded.activity_name,
+            lambda: self._decoded(guarded, record, request),
+            result.value if result else None,
         )
 
     async def _load(self, record: Record, inline: bytes) -> Sequence[Payload]:
@@ -205,6 +270,46 @@ def error_type(error: BaseException) -> str:
 def _cause(error: Exception) -> str:
     """Never the message, which may quote the payload."""
     return "it holds half of a surrogate pair" if "surrogate" in str(error) else error_type(error)
+
+
+def _blank(
+    id: str, guarded: GuardedActivity, key: str, origin: Origin, call: str, request: Serialized
+) -> Record:
+    return Record(
+        id,
+        guarded.name,
+        key,
+        origin.namespace,
+        origin.activity_task_queue or "",
+        origin.workflow_id,
+        first_context(astuple(origin), call),
+        request.inline,
+        request.size,
+    )
+
+
+def _holds(serialized: Serialized, payload: Payload) -> bool:
+    return (serialized.blob or serialized.inline).endswith(payload.data)
+
+
+def _faithful(
+    guarded: GuardedActivity, serializer: Serializer, args: Sequence[Any], sent: Sequence[Payload]
+) -> list[Payload]:
+    """Payloads that decode to these very arguments.
+
+    Serialising them again fixes their defaults, but can lose an alias or a secret. Then the
+    payload that arrived is kept.
+    """
+    payloads = serializer.converter.to_payloads(args)
+    for position, (arrived, hint) in enumerate(zip(sent, guarded.parameters.hints, strict=False)):
+        if payloads[position] != arrived:
+            try:
+                again = serializer.decode(payloads[position], hint)
+                is_same = canonical(again) == canonical(args[position])
+            except Exception:
+                is_same = False
+            payloads[position] = payloads[position] if is_same else arrived
+    return payloads
 
 
 def _arguments(

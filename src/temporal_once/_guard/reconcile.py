@@ -7,14 +7,15 @@ from msgspec import Struct
 
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.current import CurrentOperation, current
-from temporal_once._guard.payloads import error_type
+from temporal_once._guard.payloads import Unreadable, error_type
 from temporal_once._guard.runtime import Runtime, logger
-from temporal_once._rules import proof
+from temporal_once._rules import proof, sending
 from temporal_once._rules.answers import Applied, NeedsReview, NotFound, Pending
+from temporal_once._rules.callers import Callers
 from temporal_once._rules.keys import generation_id
 from temporal_once._rules.proof import Answer, AnswerKind
 from temporal_once._rules.record import Record
-from temporal_once._rules.states import UNANSWERED
+from temporal_once._rules.states import UNANSWERED, State
 from temporal_once._rules.text import storable
 from temporal_once._store.protocol import reread, update
 from temporal_once.errors import Declined, StoreUnavailable
@@ -29,6 +30,7 @@ class Standing(Struct, frozen=True):
     record: Record
     resend_until: float | None = None  # on the loop's clock: a resend is safe if it stops by then
     answer_kind: AnswerKind | None = None
+    is_given_up: bool = False  # it was not applied, and its caller may not send
 
     @property
     def must_wait(self) -> bool:
@@ -50,14 +52,21 @@ async def reconcile(
     """
     store, policy = runtime.store, guarded.policy
     began = asyncio.get_running_loop().time()
-    found = await reread(store, record)
+    found = await _follow_handoff(runtime, guarded, await reread(store, record))
+    if runtime.add_skipped_time:
+        found = await runtime.add_skipped_time(found)
     record = asked = await update(store, found, lambda record: proof.expire(record, policy))
     if asked.state not in UNANSWERED:
         return Standing(asked)
     if asked.state is not found.state:
         runtime.metrics.doubt(asked.name)
     answer, bulkhead = None, runtime.bulkheads[guarded.name]
-    if policy.has_query and not await bulkhead.wait_turn(min(timeout, _WAIT_FOR_A_TURN)):
+    is_paced = runtime.add_skipped_time is None  # a pause in real time would hold up a test
+    if (
+        policy.has_query
+        and is_paced
+        and not await bulkhead.wait_turn(min(timeout, _WAIT_FOR_A_TURN))
+    ):
         answer = Answer(AnswerKind.ERROR)  # the provider is failing, or has asked for a pause
     elif policy.has_query:
         answer = heard = await _ask(runtime, guarded, asked, min(timeout, QUERY_TIMEOUT))
@@ -84,6 +93,25 @@ async def reconcile(
     return Standing(record, began + window if window > 0 else None, answer_kind)
 
 
+async def _follow_handoff(runtime: Runtime, guarded: GuardedActivity, record: Record) -> Record:
+    handoff = Callers.of(record).handoff if record.state is State.IN_DOUBT else None
+    if handoff is None or runtime.ending_of is None:
+        return record
+    ending, outcome = await runtime.ending_of(record, handoff), None
+    if isinstance(ending, Pending):
+        return record
+    if isinstance(ending, Applied):
+        outcome = await runtime.payloads.success(record, ending.result)
+    elif isinstance(ending, Declined):
+        outcome = await runtime.payloads.refusal(record, ending)
+    await update(
+        runtime.store,
+        record,
+        lambda now: sending.end_handoff(now, guarded.policy, handoff, outcome),
+    )
+    return await reread(runtime.store, record)
+
+
 async def _ask(
     runtime: Runtime, guarded: GuardedActivity, record: Record, timeout: float
 ) -> Answer:
@@ -108,6 +136,8 @@ async def _ask(
         problem = f"it returned a {type(answer).__name__}, not an answer such as NotFound()"
     except StoreUnavailable:
         raise
+    except Unreadable as error:
+        return Answer(AnswerKind.ERROR, error=error_type(error), unreadable=True)
     except Exception as error:
         problem = error_type(error)  # not its message, which may quote the request
     logger.warning("The status query of %s %s could not tell: %s", record.name, record.id, problem)

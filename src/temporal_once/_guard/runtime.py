@@ -5,15 +5,20 @@ import contextvars
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar
 
 from temporal_once._bulkhead import Bulkhead
 from temporal_once._guard.metrics import Metrics
 from temporal_once._guard.payloads import Payloads
+from temporal_once._rules.answers import Applied, NotFound, Pending
+from temporal_once._rules.callers import Handoff
+from temporal_once._rules.record import Record
 from temporal_once._store.protocol import Store
+from temporal_once.errors import Declined
 
 T = TypeVar("T")
+Ending = Applied[Any] | Declined | Pending | NotFound  # the last is an end with no outcome
 logger = logging.getLogger("temporal_once")
 
 # A lease is looked at this many times in its length, so it survives a few failed renewals.
@@ -27,6 +32,9 @@ class Leaseholder(Protocol):
 
 class Runtime:
     loop: asyncio.AbstractEventLoop  # known once the guard is declared
+    # These two need a Temporal server, and the second one that skips time.
+    ending_of: Callable[[Record, Handoff], Awaitable[Ending]] | None = None
+    add_skipped_time: Callable[[Record], Awaitable[Record]] | None = None
 
     def __init__(
         self,

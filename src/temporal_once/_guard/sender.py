@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from temporalio.exceptions import CancelledError
 
+from temporal_once import _sdk
 from temporal_once._guard.body import Body
 from temporal_once._guard.call import Call, Request
 from temporal_once._guard.current import NO_CHECKPOINTS, CurrentOperation, current
@@ -43,8 +44,8 @@ def claim_for(runtime: Runtime, request: Request, call: Call, record: Record) ->
         "attempt": call.attempt,
     }
     token = runtime.chance.getrandbits(63)
-    policy = request.guarded.policy
-    return sending.claim(record, policy, token, request.blank, detail, request.payloads_for(record))
+    policy, payloads = request.guarded.policy, request.payloads_for(record)
+    return sending.claim(record, policy, token, request.blank, detail, payloads, call.id)
 
 
 def is_refusal(request: Request, error: BaseException | None) -> bool:
@@ -200,6 +201,9 @@ class Sender:
             outcome = await runtime.payloads.success(record, result)
         elif isinstance(error, NotSent) or not self.body.started:
             outcome = Outcome(OutcomeKind.NOT_SENT, detail={"error": error_type(error)})
+        elif _sdk.completes_async(error) and (handoff := self._call.handoff):
+            left = max(self._call.deadline - self._loop.time(), 0)
+            outcome = Outcome(OutcomeKind.UNKNOWN, handoff=handoff(), runs_for=left)
         elif is_refusal(self._request, error):
             outcome = await runtime.payloads.refusal(record, error)
         else:
@@ -216,7 +220,7 @@ class Sender:
             record = await reread(runtime.store, record)
         if change:
             record = change.record
-            if record.state is State.IN_DOUBT:
+            if record.state is State.IN_DOUBT and not outcome.handoff:
                 runtime.metrics.doubt(record.name)
                 logger.warning("Operation %s %s is in doubt", record.name, record.id)
         stored = error is None and record.owner == claimed.owner

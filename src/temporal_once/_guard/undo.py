@@ -30,10 +30,12 @@ async def close_original(
 
 def require_effect(original: Record) -> None:
     if original.state in REFUSED:
-        raise NothingToUndo(
+        error = NothingToUndo(
             f"{original.name} {original.id} is {original.state}: it was never applied, and now "
             "never will be."
         )
+        error.operation = original.id
+        raise error
 
 
 async def follow(runtime: Runtime, policy: Policy, original: Record) -> Record:

@@ -1,5 +1,6 @@
 """Closing an operation to senders: by giving up on it, or by undoing it."""
 
+from temporal_once._rules.callers import is_given_up
 from temporal_once._rules.proof import flag_overdue, request_review
 from temporal_once._rules.record import Change, Policy, Record, Serialized, move
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
@@ -24,7 +25,7 @@ def void_abandoned(record: Record, policy: Policy, *, workflow_gone: bool | None
     idle = record.read_at - record.updated_at >= (policy.review_after if awaited else policy.lease)
     if idle and workflow_gone is not False:
         return void(record, policy, "abandoned")
-    return flag_overdue(record, policy)
+    return None if is_given_up(record) else flag_overdue(record, policy)
 
 
 def close_for_undo(record: Record, policy: Policy, undo: str) -> Change | None:

@@ -1,6 +1,8 @@
 """An operation's identity. Users' databases hold these ids, so the derivation must never change."""
 
 from collections.abc import Sequence, Sized
+from decimal import Decimal
+from enum import Enum
 from hashlib import sha256
 from typing import Any
 
@@ -28,6 +30,23 @@ def operation_id(name: str, fields: Sequence[str], values: Sequence[Any]) -> str
             "Key the operation on ids, not on content."
         )
     return _uuid(encoded)
+
+
+def key_type(hint: Any) -> str | None:
+    """A name that types share if they give a value the same id. None if the hint does not tell."""
+    while hasattr(hint, "__supertype__"):  # a NewType
+        hint = hint.__supertype__
+    if not isinstance(hint, type) or hint in (Any, object):
+        return None
+    if issubclass(hint, Enum):
+        return " or ".join(sorted({str(key_type(type(member.value))) for member in hint}))
+    if issubclass(hint, int | float | Decimal) and hint is not bool:
+        return "number"
+    if issubclass(hint, str):
+        return "text"
+    # A class of the user's may be renamed freely.
+    is_standard = hint.__module__ in ("builtins", "datetime", "uuid")
+    return hint.__name__ if is_standard else "object"
 
 
 def generation_id(operation: str, generation: int) -> str:

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from temporal_once._rules.callers import Callers
 from temporal_once._rules.record import Change, Policy, Record, Serialized, move
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
 from temporal_once._rules.sending import Outcome, conclude, window_left
@@ -28,6 +29,7 @@ class Answer(Struct, frozen=True):
     outcome: Outcome | None = None  # for APPLIED and DECLINED
     evidence: Serialized | None = None  # for NEEDS_REVIEW
     error: str | None = None
+    unreadable: bool = False  # the query could not be given the stored request
 
 
 _ABSENCE = (AnswerKind.NOT_FOUND, AnswerKind.DECLINED)
@@ -82,6 +84,12 @@ def apply_answer(record: Record, policy: Policy, asked: Record, answer: Answer) 
     if answer.kind is AnswerKind.NEEDS_REVIEW:
         review = ReviewRequest(ReviewKind.AMBIGUOUS, "The status query asked for a review.")
         return request_review(record, policy, review, answer.evidence)
+    if answer.unreadable and record.review in (None, ReviewKind.OVERDUE):
+        summary = (
+            "Today's types cannot read the stored request, so the status query cannot run. "
+            "Deploy types that can, or look the operation up yourself."
+        )
+        return request_review(record, policy, ReviewRequest(ReviewKind.NO_PROOF, summary))
     if answer.kind not in _ABSENCE or proof_in(asked, policy) > 0:
         return None
     if answer.outcome:
@@ -133,6 +141,7 @@ def escalate(
         record.state is State.IN_DOUBT
         and policy.absent_after is None
         and not will_resend
+        and not (Callers.of(record).handoff and stopped_for(record) < 0)
         and (answer is None or answer.kind in _ABSENCE)
     )
     if hopeless and record.review in (None, ReviewKind.OVERDUE):

@@ -23,6 +23,14 @@ class Policy(Struct, frozen=True, kw_only=True):
     dedupes_for: float | None = None
     resend_blind: bool = False
     retention: float | None = None
+    key_types: tuple[str | None, ...] = ()  # as first declared. None where no annotation tells
+
+    def following(self, earlier: "Policy") -> "Policy":
+        """This policy, with the key types that the stored operations were made with."""
+        if len(earlier.key_types) != len(self.key_types):
+            return replace(self, key_types=earlier.key_types or self.key_types)
+        pairs = zip(earlier.key_types, self.key_types, strict=True)
+        return replace(self, key_types=tuple(first or now for first, now in pairs))
 
 
 class Definition(Struct, frozen=True):
@@ -43,7 +51,7 @@ class Record(Struct, frozen=True, gc=False):
     namespace: str
     task_queue: str
     workflow_id: str | None
-    context: str  # JSON: the serialisation context that all its payloads are serialized in
+    context: str  # JSON: the serialisation context of all its payloads, and then its callers
     request: bytes | None = None
     request_size: int = 0
     state: State = State.OPEN

@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
+from temporal_once._rules import callers
+from temporal_once._rules.callers import Handoff
 from temporal_once._rules.record import Change, Policy, Record, Serialized, move
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
 from temporal_once._rules.states import APPLIED, REFUSED, State
@@ -32,6 +34,8 @@ class Outcome(Struct, frozen=True, gc=False):
     undeliverable: str | None = None  # why a result cannot reach the caller
     same_as_stored: bool = False  # the record already holds a result of the same meaning
     overran: bool = False  # the body outlived its lease, or the time that a resend was given
+    handoff: Handoff | None = None  # the attempt is to be completed asynchronously
+    runs_for: float = 0.0  # and has this long until it times out
 
 
 def window_left(record: Record, policy: Policy) -> float:
@@ -49,6 +53,7 @@ def claim(
     caller: Record,
     detail: dict[str, Any],
     payloads: tuple[Serialized, ...],
+    call: str = "",
 ) -> Change:
     """Take the lease on an `open` record, or on one in doubt that may be sent again."""
     fields = {
@@ -58,6 +63,8 @@ def claim(
         "task_queue": caller.task_queue,
         "workflow_id": caller.workflow_id,
     }
+    if record.revision:
+        fields |= callers.count_send(record, call)
     event = "resent" if record.doubt else "claimed"
     return move(
         record,
@@ -193,17 +200,30 @@ def finish(record: Record, policy: Policy, claimed: Record, outcome: Outcome) ->
         return move(record, policy, kind.value, State.OPEN, detail=outcome.detail, stops_in=0)
     # Sending again would only repeat the refusal, and restart the wait for proof each time.
     fields = {"doubt": True, "may_resend": record.may_resend and kind is not OutcomeKind.DECLINED}
+    handoff = callers.with_handoff(record, outcome.handoff) if outcome.handoff else {}
     return move(
         record,
         policy,
-        kind.value,
+        "handed_off" if handoff else kind.value,
         State.IN_DOUBT,
-        fields,
+        fields | handoff,
         detail=outcome.detail,
-        stops_in=0,
+        stops_in=outcome.runs_for,
         evidence=outcome.payload,
         opens=opens,
     )
+
+
+def end_handoff(
+    record: Record, policy: Policy, handoff: Handoff, outcome: Outcome | None
+) -> Change | None:
+    """Record how Temporal says that an asynchronous attempt ended."""
+    if record.state is not State.IN_DOUBT or callers.Callers.of(record).handoff != handoff:
+        return None
+    if outcome and (outcome.kind is OutcomeKind.SUCCEEDED or record.sends == 1):
+        return conclude(record, policy, "completed", outcome)
+    fields = callers.with_handoff(record, None)
+    return move(record, policy, "handoff_ended", record.state, fields, stops_in=0)
 
 
 def _finish_late(record: Record, policy: Policy, claimed: Record, outcome: Outcome) -> Change:

@@ -13,18 +13,19 @@ from temporal_once._store.tables import definitions
 def declare(connection: Connection, declared: Sequence[Definition]) -> dict[str, Definition]:
     # Sorted, so that workers starting together lock the rows in one order.
     for definition in sorted(declared, key=lambda definition: definition.name):
-        policy = msgspec.json.encode(definition.policy).decode()
         connection.execute(
             insert_if_absent(connection, definitions).values(
                 name=definition.name,
                 key_fields=msgspec.json.encode(definition.key_fields).decode(),
-                policy=policy,
+                policy=msgspec.json.encode(definition.policy).decode(),
                 first_guarded_at=Now(),
             )
         )
-        connection.execute(
-            update(definitions).where(definitions.c.name == definition.name).values(policy=policy)
-        )
+        ours = definitions.c.name == definition.name
+        stored = connection.execute(select(definitions.c.policy).where(ours).with_for_update())
+        policy = definition.policy.following(msgspec.json.decode(stored.scalar_one(), type=Policy))
+        text = msgspec.json.encode(policy).decode()
+        connection.execute(update(definitions).where(ours).values(policy=text))
     return load(connection)
 
 

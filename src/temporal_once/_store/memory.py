@@ -70,7 +70,8 @@ class MemoryStore:
         now = self.clock()
         for definition in declared:
             first, since = self._definitions.get(definition.name, (definition, now))
-            self._definitions[definition.name] = replace(first, policy=definition.policy), since
+            policy = definition.policy.following(first.policy)
+            self._definitions[definition.name] = replace(first, policy=policy), since
         return {
             name: replace(definition, guarded_for=now - since)
             for name, (definition, since) in self._definitions.items()

@@ -18,11 +18,13 @@ from temporalio.converter import (
     WithSerializationContext,
 )
 
+from temporal_once import _converter
 from temporal_once._rules.record import Record, Serialized
 from temporal_once._sdk import has_own_conversion
 from temporal_once._store.protocol import Store
 
 INLINE_LIMIT = 256 * 1024
+_STOCK_CONVERTERS = (PydanticPayloadConverter, _converter.PayloadConverter)
 _REFERENCE = b"\0"  # no protocol buffer begins with this byte
 
 
@@ -51,7 +53,7 @@ class Serializer:
     def __init__(
         self, converter: PayloadConverter, codec: PayloadCodec | None, *, is_stock: bool = False
     ) -> None:
-        """`is_stock` says that the converter is Temporal's own for pydantic."""
+        """`is_stock` says that the converter writes a pydantic model as Temporal's own does."""
         self.converter = converter
         self.codec = codec
         self._has_shortcut = is_stock and codec is None
@@ -116,7 +118,7 @@ class Serializers:
         probe = data_converter.with_context(Origin("", "", "", "", "", "").context())
         self.converter_reads_context = probe.payload_converter is not converter
         varies = self.converter_reads_context or isinstance(codec, WithSerializationContext)
-        is_stock = data_converter.payload_converter_class is PydanticPayloadConverter
+        is_stock = data_converter.payload_converter_class in _STOCK_CONVERTERS
         self._shared = None if varies else Serializer(converter, codec, is_stock=is_stock)
 
     def of(self, record: Record) -> Serializer:

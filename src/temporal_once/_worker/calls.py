@@ -3,13 +3,18 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
 
 from temporal_once import _sdk
 from temporal_once._guard.call import Call
+from temporal_once._rules.callers import Handoff
 from temporal_once._store.serialization import Origin
+from temporal_once._worker.attempts import received
+
+_SAME_MOMENT = timedelta(milliseconds=100)
 
 
 def origin_of(info: activity.Info) -> Origin:
@@ -24,9 +29,19 @@ def origin_of(info: activity.Info) -> Origin:
     )
 
 
+def call_id(info: activity.Info, name: str) -> str:
+    return f"{info.workflow_run_id or info.activity_run_id}/{name}"
+
+
+def _was_scheduled_again(info: activity.Info) -> bool:
+    """A reset makes an activity's next attempt its first, but keeps the time of its scheduling."""
+    delay = info.current_attempt_scheduled_time - info.scheduled_time
+    return delay > _SAME_MOMENT and info.in_workflow and not info.is_local
+
+
 def call_of(args: Sequence[Any], invoke: Callable[[Sequence[Any]], Awaitable[Any]]) -> Call:
     """The attempt that the current activity context describes."""
-    info = activity.info()
+    info, (terms, payloads, is_decoded) = activity.info(), received.get()
     # Only durations are taken from the server: its clock and the worker's may differ.
     age = (info.started_time - info.scheduled_time).total_seconds()
     left = info.start_to_close_timeout.total_seconds() if info.start_to_close_timeout else math.inf
@@ -42,4 +57,15 @@ def call_of(args: Sequence[Any], invoke: Callable[[Sequence[Any]], Awaitable[Any
         age,
         (info.retry_policy and info.retry_policy.non_retryable_error_types) or (),
         *_sdk.cancellation(),
+        call_id(info, terms.call or info.activity_id),
+        payloads,
+        is_decoded,
+        _was_scheduled_again(info),
+        terms.operation,
+        terms.max_sends,
+        lambda: Handoff(
+            info.workflow_run_id or info.activity_run_id,
+            info.activity_id,
+            info.attempt - terms.attempts,
+        ),
     )

@@ -16,8 +16,10 @@ from temporalio.worker import (
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.call import Replay
 from temporal_once._guard.guard import Guard
+from temporal_once._worker.attempts import received
 from temporal_once._worker.calls import call_of
-from temporal_once.workflow.protocol import status_activity
+from temporal_once._worker.marking import run_attempt
+from temporal_once.workflow.protocol import pack, status_activity
 
 _BEATS_PER_TIMEOUT = 4
 
@@ -55,10 +57,16 @@ class _Inbound(ActivityInboundInterceptor):
         try:
             if guarded is None:
                 return await invoke(input.args)
-            result = await guard.run(guarded, call_of(input.args, invoke))
+            result = await run_attempt(
+                guard, guarded, call_of(input.args, invoke), received.get().terms, self._progress
+            )
         finally:
             self._heartbeater.stop()
         return as_result(guard, result) if type(result) is Replay else result
+
+    def _progress(self) -> str:
+        details = self._heartbeater.details
+        return pack(activity.payload_converter().to_payloads(details)) if details else ""
 
 
 def as_result(guard: Guard, replay: Replay) -> Any:
@@ -74,17 +82,18 @@ class _Heartbeater(ActivityOutboundInterceptor):
     _timer: asyncio.TimerHandle | None = None
 
     def start(self, info: activity.Info) -> None:
+        self.details = info.heartbeat_details  # an earlier attempt's progress must survive
         if info.heartbeat_timeout:
             self._every = info.heartbeat_timeout.total_seconds() / _BEATS_PER_TIMEOUT
-            self._details = info.heartbeat_details  # an earlier attempt's progress must survive
             self._timer = asyncio.get_running_loop().call_later(self._every, self._beat)
 
     def _beat(self) -> None:
-        self.next.heartbeat(*self._details)
+        self.next.heartbeat(*self.details)
         self._timer = asyncio.get_running_loop().call_later(self._every, self._beat)
 
     def heartbeat(self, *details: Any) -> None:
         self.stop()
+        self.details = details
         self.next.heartbeat(*details)
 
     def stop(self) -> None:

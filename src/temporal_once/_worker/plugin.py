@@ -5,20 +5,24 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import AsyncExitStack
 from datetime import timedelta
 
-from temporalio.contrib.pydantic import PydanticPayloadConverter
-from temporalio.converter import DataConverter, DefaultPayloadConverter
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
+from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
+from temporal_once import _sdk
+from temporal_once._converter import with_pydantic
 from temporal_once._guard.declaration import require_duration
 from temporal_once._guard.guard import DEFAULT_LEASE
 from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT
 from temporal_once._store.database import DatabaseLike
+from temporal_once._worker.attempts import AttemptInterceptor
+from temporal_once._worker.handoffs import Handoffs
 from temporal_once._worker.service import Options, Service, SharedStore, fail_without_hanging
 from temporal_once._worker.sources import check_sources
+from temporal_once._worker.time_skipping import SkippedTime
 from temporal_once.errors import ConfigurationError
 from temporal_once.inbox.sources import Source
+from temporal_once.workflow.interceptor import WorkflowInterceptor
 
 
 class OncePlugin(SimplePlugin):
@@ -45,7 +49,7 @@ class OncePlugin(SimplePlugin):
     ) -> None:
         super().__init__(
             "temporal_once.OncePlugin",
-            data_converter=_with_pydantic,
+            data_converter=with_pydantic,
             workflow_runner=_passing_through,
         )
         require_duration("lease", lease)
@@ -68,16 +72,26 @@ class OncePlugin(SimplePlugin):
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        if _service_of(config):
+        interceptors = config.get("interceptors", ())
+        if any(isinstance(each, WorkflowInterceptor) for each in interceptors):
             raise ConfigurationError("Add OncePlugin to the client or to the worker, not to both.")
         config = super().configure_worker(config)
+        # First, so that the user's interceptors see one call, and their headers reach its queries.
+        ours = WorkflowInterceptor(config.get("activities", ()))
+        config["interceptors"] = [ours, *interceptors]
         Service.install(config, self._store, self._options)
+        return config
+
+    def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
+        config = super().configure_replayer(config)
+        config["interceptors"] = [WorkflowInterceptor(), *config.get("interceptors", ())]
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         async with AsyncExitStack() as stack:
             if service := _service_of(worker.config(active_config=True)):
                 try:
+                    await _connect(service, worker)
                     await stack.enter_async_context(service.running(worker))
                 except Exception:
                     await fail_without_hanging(worker, next)
@@ -90,12 +104,19 @@ def _service_of(config: WorkerConfig) -> Service | None:
     return services[0] if services else None
 
 
-def _with_pydantic(converter: DataConverter | None) -> DataConverter:
-    """Only Temporal's default payload converter is replaced. A codec always stays."""
-    converter = converter or DataConverter.default
-    if converter.payload_converter_class is not DefaultPayloadConverter:
-        return converter
-    return dataclasses.replace(converter, payload_converter_class=PydanticPayloadConverter)
+async def _connect(service: Service, worker: Worker) -> None:
+    """Give the guard what only a worker that has been built can."""
+    runtime = service.guard.runtime
+    hints = {
+        name: _sdk.argument_types(guarded.function)
+        for name, guarded in service.guarded_activities.items()
+    }
+    if hints:
+        first = AttemptInterceptor(hints, runtime.payloads.serializers)
+        _sdk.leave_decoding_to(first, worker, hints)
+        runtime.ending_of = Handoffs(lambda: worker.client).ending_of
+        if skipped := await SkippedTime.on(worker.client):
+            runtime.add_skipped_time = skipped.add_to
 
 
 def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:

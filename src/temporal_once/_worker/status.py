@@ -1,46 +1,122 @@
-"""The activity through which `execute` runs an operation's status query."""
+"""The activity through which a workflow runs an operation's status query."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from inspect import Parameter, Signature
 from typing import Any
 
+from msgspec.structs import replace
 from temporalio import activity
 from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationErrorCategory
 
 from temporal_once._guard.activity import GuardedActivity
-from temporal_once._guard.call import Replay
-from temporal_once._guard.guard import Guard
+from temporal_once._guard.call import Inquiry, Replay
+from temporal_once._guard.guard import Guard, RecordMissing
 from temporal_once._rules import proof
+from temporal_once._rules.record import Record
 from temporal_once._store.store import SqlStore
-from temporal_once._worker.calls import origin_of
-from temporal_once.workflow.protocol import Verdict, status_activity
+from temporal_once._worker.attempts import encode_progress
+from temporal_once._worker.calls import call_id, origin_of
+from temporal_once._worker.marking import marked
+from temporal_once.errors import CallError, OutcomeUnknown
+from temporal_once.workflow.protocol import Question, Verdict, status_activity
+
+_ASK_WITH_THE_REQUEST = Verdict("wait")
+_SHORTEST_RETRY_DELAY = 0.01
+
+
+class _Status:
+    def __init__(self, guard: Guard, store: SqlStore, guarded: GuardedActivity) -> None:
+        self._guard, self._store, self._guarded = guard, store, guarded
+
+    async def answer(self, question: Question, args: Sequence[RawValue]) -> Verdict | RawValue:
+        info, guarded = activity.info(), self._guarded
+        serializers = self._guard.runtime.payloads.serializers
+        try:
+            found = await self._guard.check(guarded, self._inquiry(question, args, info))
+        except RecordMissing:
+            return _ASK_WITH_THE_REQUEST
+        if isinstance(found, Replay):
+            return (
+                Verdict("replay")
+                if serializers.converter_reads_context
+                else RawValue(found.payload)
+            )
+        record = found.record
+        is_own = record.name == guarded.name
+        if found.must_wait:
+            verdict = await self._wait(question, record, info)
+        elif found.is_given_up:
+            verdict = Verdict("give up", record.id)
+        elif is_own or question.may_send or question.max_sends:
+            verdict = Verdict(
+                "send",
+                record.id,
+                counts_sends=not guarded.declaration.transactional,
+                progress=await encode_progress(
+                    serializers, info, guarded.activity_name, question.progress
+                ),
+            )
+        else:
+            return _ASK_WITH_THE_REQUEST  # the original is settled, and the undo may not send
+        if not question.call:  # a workflow worker of format 1 knows only these fields
+            return Verdict(verdict.next, verdict.operation, verdict.seconds)
+        return verdict._replace(recorded=is_own and bool(record.revision))
+
+    def _inquiry(
+        self, question: Question, args: Sequence[RawValue], info: activity.Info
+    ) -> Inquiry:
+        origin = origin_of(info)
+        if question.call:  # then the arguments are the very payloads that the send had
+            origin = replace(origin, activity_type=self._guarded.activity_name)
+        return Inquiry(
+            origin,
+            None if question.operation and not args else args,
+            question.may_send,
+            question.age + (info.started_time - info.scheduled_time).total_seconds(),
+            question.call and call_id(info, question.call),
+            question.operation,
+            question.max_sends,
+            question.voids,
+        )
+
+    async def _wait(self, question: Question, record: Record, info: activity.Info) -> Verdict:
+        guarded = self._guarded
+        blocking = guarded.original if guarded.original and record.undo else guarded
+        pause = max(
+            proof.pause_before_asking(record, blocking.policy),
+            self._guard.runtime.bulkheads[blocking.name].delay(),
+        )
+        if info.workflow_id and not await self._store.watch(
+            record, info.namespace, info.workflow_id
+        ):
+            pause = min(pause, proof.SHORTEST_PAUSE)
+        if question.hold:
+            raise CallError(
+                f"{record.name} {record.id} is {record.state}. Its status query will run again.",
+                type=OutcomeUnknown.__name__,
+                next_retry_delay=timedelta(seconds=max(pause, _SHORTEST_RETRY_DELAY)),
+                category=ApplicationErrorCategory.BENIGN,
+            )
+        # A local activity's retries would keep the workflow task open, and add events all the same.
+        holds = question.call and not info.is_local
+        return Verdict("hold" if holds else "wait", record.id, pause)
 
 
 def status_activity_for(
     guard: Guard, store: SqlStore, guarded: GuardedActivity
 ) -> Callable[..., Any]:
+    answer = _Status(guard, store, guarded).answer
+
     async def status(question: dict[str, Any], *args: RawValue) -> Any:
-        info = activity.info()
-        waited = (info.started_time - info.scheduled_time).total_seconds()
-        found = await guard.check(
-            guarded,
-            origin_of(info),
-            args,
-            may_send=question["may_send"],
-            age=question["age"] + waited,
-        )
-        if isinstance(found, Replay):
-            if guard.runtime.payloads.serializers.converter_reads_context:
-                return Verdict("replay").as_result()
-            return RawValue(found.payload)
-        if not found.must_wait:
-            return Verdict("send").as_result()
-        record = found.record
-        blocking = guarded.original if guarded.original and record.undo else guarded
-        pause = proof.pause_before_asking(record, blocking.policy)
-        if info.workflow_id and not await store.watch(record, info.namespace, info.workflow_id):
-            pause = min(pause, proof.SHORTEST_PAUSE)
-        return Verdict("wait", record.id, pause).as_result()
+        try:
+            found = await answer(Question.within(question), args)
+        except Exception as raised:
+            error = marked(raised, guarded, is_in_doubt=True)
+        else:
+            return found.as_result() if isinstance(found, Verdict) else found
+        raise error
 
     # Temporal decodes by position. The guard needs each argument exactly as the workflow wrote it.
     count = len(guarded.parameters.names)

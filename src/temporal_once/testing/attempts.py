@@ -15,7 +15,7 @@ from temporalio.converter import DataConverter
 from temporalio.testing import ActivityEnvironment
 
 from temporal_once._guard.activity import GuardedActivity
-from temporal_once._guard.call import Replay
+from temporal_once._guard.call import Inquiry, Replay
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.reconcile import Standing
 from temporal_once._worker.calls import call_of, origin_of
@@ -80,7 +80,7 @@ class Attempts:
 
     async def _ask(self, args: Sequence[Any]) -> Standing | None:
         origin = origin_of(activity.info())
-        found = await self._worker.guard.check(self._guarded, origin, args, may_send=True)
+        found = await self._worker.guard.check(self._guarded, Inquiry(origin, args, may_send=True))
         if isinstance(found, Replay):
             found.value()  # a status query's result must fit the activity's return type
             return None

@@ -1,0 +1,60 @@
+"""The errors that tell a caller where its operation stands."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from temporalio.exceptions import ApplicationError
+
+from temporal_once import errors
+from temporal_once._guard.payloads import error_type
+from temporal_once._rules.record import Record
+from temporal_once._rules.states import State
+
+
+def closed(record: Record) -> ApplicationError:
+    subject = f"{record.name} {record.id}"
+    if record.state is State.SUCCEEDED:
+        return errors.ResultUnavailable(
+            f"{subject} succeeded and will not run again, but its result is too large for "
+            "Temporal or could not be serialised. Resolve its review with a result that fits."
+        )
+    if record.state is State.VOIDED:
+        return errors.Voided(
+            f"{subject} was never applied, and is closed. Use a new key, or reopen it."
+        )
+    return errors.Undone(f"{subject} is {record.state}, so its result no longer stands.")
+
+
+def unknown(
+    record: Record,
+    cause: BaseException | None = None,
+    final_types: Sequence[str] = (),
+    retry_in: timedelta | None = None,
+) -> errors.OutcomeUnknown:
+    """Keeps what the body's own error said about retries, without passing it off as a failure."""
+    told = cause if isinstance(cause, ApplicationError) else None
+    final = bool(told and told.non_retryable) or (
+        cause is not None and error_type(cause) in final_types
+    )
+    return errors.OutcomeUnknown(
+        f"{record.name} {record.id} may have had its effect."
+        + (f" It waits for a review ({record.review})." if record.review else ""),
+        non_retryable=final,
+        next_retry_delay=told.next_retry_delay if told else retry_in,
+    )
+
+
+def not_sent(record: Record, because: str, *, final: bool) -> errors.NotSent:
+    message = f"This attempt did not send {record.name} {record.id}: {because}."
+    return errors.NotSent(message, non_retryable=final)
+
+
+def label_of(error: BaseException) -> str:
+    """For metrics and spans."""
+    if not isinstance(error, Exception):
+        return "cancelled"
+    if isinstance(error, errors.StoreUnavailable):
+        return errors.StoreUnavailable.__name__
+    if type(error).__module__ == errors.__name__:
+        return type(error).__name__
+    return "Declined" if type(error) is ApplicationError and error.non_retryable else "error"

@@ -1,0 +1,94 @@
+"""Which calls have sent an operation, and which may no longer send it.
+
+A call is one `execute_activity` or `execute`, with all its attempts. What a record knows of its
+calls follows the serialisation context, in the same JSON array.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Struct, json
+from msgspec.structs import astuple
+
+from temporal_once._rules.record import Change, Policy, Record, move
+from temporal_once._rules.states import UNANSWERED, State
+
+_ORIGIN_ITEMS = 7
+# A workflow may retry one key for ever. Attempts of a call this far back have long timed out.
+_MOST_CALLS = 100
+_to_json = json.Encoder().encode
+
+
+class Handoff(NamedTuple):
+    """An attempt that left its completion to another process."""
+
+    run_id: str | None
+    activity_id: str
+    attempt: int
+
+
+class Callers(Struct, array_like=True):
+    sends: dict[str, int] | None = None  # None in a record of format 1
+    fenced: list[str] = []
+    handoff: Handoff | None = None
+
+    @classmethod
+    def of(cls, record: Record) -> "Callers":
+        if not record.revision:
+            return cls({})
+        return json.decode(_to_json(json.decode(record.context)[_ORIGIN_ITEMS:]), type=cls)
+
+    def stored_in(self, record: Record) -> dict[str, str]:
+        """The record's fields that change."""
+        origin = json.decode(record.context)[:_ORIGIN_ITEMS]
+        return {"context": _to_json([*origin, *astuple(self)]).decode()}
+
+
+def first_context(origin: Sequence[Any], call: str) -> str:
+    """For a new record, which a first claim stores as it is."""
+    return _to_json((*origin, {call: 1})).decode()
+
+
+def sends_by(record: Record, call: str) -> int:
+    sends = Callers.of(record).sends
+    return record.sends if sends is None else sends.get(call, 0)
+
+
+def was_sent_by(record: Record, call: str, workflow_id: str | None) -> bool:
+    """For a call that has made an attempt before. Format 1 remembers only the last workflow."""
+    sends = Callers.of(record).sends
+    if sends is None:
+        return workflow_id is not None and record.workflow_id == workflow_id
+    return bool(call) and call in sends
+
+
+def count_send(record: Record, call: str) -> dict[str, str]:
+    callers = Callers.of(record)
+    sends = callers.sends or {}
+    sends[call] = sends.pop(call, 0) + 1
+    return Callers(dict(list(sends.items())[-_MOST_CALLS:]), callers.fenced).stored_in(record)
+
+
+def with_handoff(record: Record, handoff: Handoff | None) -> dict[str, str]:
+    callers = Callers.of(record)
+    callers.handoff = handoff
+    return callers.stored_in(record)
+
+
+def is_fenced(record: Record, call: str) -> bool:
+    return call in Callers.of(record).fenced
+
+
+def is_given_up(record: Record) -> bool:
+    """Whether every call of it has ended, so that nobody is waiting for it."""
+    callers = Callers.of(record)
+    return bool(callers.fenced) and set(callers.sends or ()) <= set(callers.fenced)
+
+
+def fence(record: Record, policy: Policy, call: str, **stored: Any) -> Change | None:
+    """Stop one call's stragglers from sending. The key stays open to other calls."""
+    if record.state not in (State.OPEN, *UNANSWERED) or is_fenced(record, call):
+        return None
+    callers = Callers.of(record)
+    callers.fenced = [*callers.fenced, call][-_MOST_CALLS:]
+    return move(record, policy, "fenced", record.state, callers.stored_in(record), **stored)

@@ -1,0 +1,83 @@
+"""Marks a guarded activity's failures, and ends the activity when its workflow is to take over."""
+
+from collections.abc import Callable
+from typing import Any
+
+from temporalio.exceptions import ApplicationError, CancelledError
+
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.call import Call
+from temporal_once._guard.guard import Guard
+from temporal_once._guard.payloads import error_type
+from temporal_once._rules.marks import Mark
+from temporal_once.errors import CallError, NothingToUndo, OutcomeUnknown
+from temporal_once.workflow.protocol import Terms
+
+
+async def run_attempt(
+    guard: Guard, guarded: GuardedActivity, call: Call, terms: Terms, progress: Callable[[], str]
+) -> Any:
+    """`progress` gives the attempt's latest heartbeat details, packed."""
+    # A transactional activity has no status query to show, and its own errors pass as they are.
+    is_transactional = guarded.declaration.transactional
+    hands_back = terms.hand_back and not is_transactional
+    attempt = call.attempt
+    try:
+        if hands_back and attempt > 1:
+            attempt -= 1  # this one does not count
+            raise OutcomeUnknown(f"An attempt of {guarded.name} ended without a word.")
+        return await guard.run(guarded, call)
+    except Exception as raised:
+        error = marked(
+            raised,
+            guarded,
+            is_in_doubt=attempt > 1 and not is_transactional,
+            hand_back=hands_back or 0 < call.max_sends <= call.sends,
+            attempt=attempt,
+            progress=progress(),
+        )
+    raise error  # out here, so that its chain of causes stays as it was
+
+
+def marked(
+    error: Exception,
+    guarded: GuardedActivity,
+    *,
+    is_in_doubt: bool,
+    hand_back: bool = False,
+    attempt: int = 0,
+    progress: str = "",
+) -> Exception:
+    """With `is_in_doubt`, an error that is not the guard's, such as a codec's, ends nothing."""
+    if isinstance(error, CancelledError) or Mark.on(error):
+        return error
+    if not isinstance(error, CallError):
+        if not is_in_doubt:
+            return error
+        cause = error
+        error = OutcomeUnknown(f"The guard of {guarded.name} failed with {error_type(cause)}.")
+        error.__cause__ = cause
+    original = guarded.original if isinstance(error, NothingToUndo) else None
+    mark = Mark(
+        guarded.activity_name,
+        error.operation,
+        undoes=original.activity_name if original else "",
+        attempt=attempt,
+        handed_back=hand_back and not error.non_retryable,
+        progress=progress,
+    )
+    # A copy, because a body may raise one instance again. Its class may take other arguments.
+    copy = type(error).__new__(type(error))
+    vars(copy).update(vars(error))
+    ApplicationError.__init__(
+        copy,
+        error.message,
+        *error.details,
+        mark.as_detail(),
+        type=error.type,
+        non_retryable=error.non_retryable or hand_back,
+        next_retry_delay=error.next_retry_delay,
+        category=error.category,
+    )
+    copy.__cause__ = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return copy.with_traceback(error.__traceback__)

@@ -1,0 +1,211 @@
+"""Extends a plain call of a guarded activity until its outcome is known."""
+
+import asyncio
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextvars import Context, copy_context
+from typing import Any, ClassVar, cast
+
+from temporalio import workflow
+from temporalio.exceptions import CancelledError
+from temporalio.worker import (
+    Interceptor,
+    StartActivityInput,
+    StartLocalActivityInput,
+    WorkflowInboundInterceptor,
+    WorkflowInterceptorClassInput,
+    WorkflowOutboundInterceptor,
+)
+
+from temporal_once import _sdk, errors
+from temporal_once._guard.declaration import Declaration, declaration_of, is_status_query
+from temporal_once.workflow import failures
+from temporal_once.workflow.cancellation import Waiter, cancel_at_next_wait, waiters_above
+from temporal_once.workflow.failures import failed_with
+from temporal_once.workflow.protocol import HEADER
+from temporal_once.workflow.run import Run
+from temporal_once.workflow.settling import Call, Input
+
+
+class WorkflowInterceptor(Interceptor):
+    def __init__(self, activities: Sequence[Callable[..., Any]] = ()) -> None:
+        """`activities` are those of the same worker."""
+        listed = (each for each in activities if not is_status_query(each))
+        served = {_sdk.activity_name(each): declaration_of(each) for each in listed}
+        self._inbound = type("Inbound", (_Inbound,), {"served": served})
+
+    def workflow_interceptor_class(
+        self, input: WorkflowInterceptorClassInput
+    ) -> type[WorkflowInboundInterceptor]:
+        return self._inbound
+
+
+class _Inbound(WorkflowInboundInterceptor):
+    served: ClassVar[Mapping[str | None, Declaration | None]]
+
+    def init(self, outbound: WorkflowOutboundInterceptor) -> None:
+        Run.current().served = self.served
+        self.next.init(_Outbound(outbound))
+
+
+class _Outbound(WorkflowOutboundInterceptor):
+    def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
+        return start(input, self.next.start_activity)
+
+    def start_local_activity(self, input: StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
+        return start(input, self.next.start_local_activity)
+
+
+def start(
+    input: Input, next: Callable[[Any], workflow.ActivityHandle[Any]]
+) -> workflow.ActivityHandle[Any]:
+    if HEADER in input.headers:  # `execute` looks after its own
+        return next(input)
+    abandons = input.cancellation_type is workflow.ActivityCancellationType.ABANDON
+    return cast(workflow.ActivityHandle[Any], _Handle(Call(input, next, voids=False), abandons))
+
+
+class _Handle(asyncio.Future[Any]):
+    """Stands in for the SDK's handle, and outlives it if the call has to be settled.
+
+    A task around the real handle would wake its waiters later than they woke without the plugin,
+    and histories with parallel branches would not replay. So waiters wait on the real handle.
+    """
+
+    def __init__(self, call: Call, abandons: bool) -> None:
+        super().__init__()
+        self._call, self._abandons = call, abandons
+        self._context = copy_context()
+        self._waiters: list[Waiter] = []
+        self._cancelled_tasks: Sequence[asyncio.Task[Any]] = ()
+        self._settling: asyncio.Task[Any] | None = None
+        self._has_seen_first = False
+        self._first = call.send()
+        self._first.add_done_callback(lambda _: self._catch_up())
+
+    def __getattr__(self, name: str) -> Any:
+        """The rest of a task's interface, such as `get_name`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._first, name)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        self._catch_up()
+        return super().__await__()
+
+    def done(self) -> bool:
+        self._catch_up()
+        return super().done()
+
+    def cancelled(self) -> bool:
+        self._catch_up()
+        return super().cancelled()
+
+    def result(self) -> Any:
+        self._catch_up()
+        return super().result()
+
+    def exception(self) -> BaseException | None:
+        self._catch_up()
+        return super().exception()
+
+    def add_done_callback(
+        self, fn: Callable[[Any], object], /, *, context: Context | None = None
+    ) -> None:
+        context = context or copy_context()
+        waiter = Waiter.of(fn)
+        self._waiters.append(waiter)
+
+        def relay(_: object) -> None:
+            if not self.done():
+                super(_Handle, self).add_done_callback(relay, context=context)
+            elif waiter in self._waiters:
+                self._waiters.remove(waiter)
+                fn(self)
+
+        self._first.add_done_callback(relay, context=context)
+
+    def remove_done_callback(self, fn: Callable[[Any], object], /) -> int:
+        count = len(self._waiters)
+        self._waiters = [waiter for waiter in self._waiters if waiter.callback != fn]
+        return count - len(self._waiters)
+
+    def cancel(self, msg: Any | None = None) -> bool:
+        if self.done():
+            return False
+        if self._abandons:
+            return (self._settling or self._first).cancel(msg)
+        self._cancelled_tasks = waiters_above(self._waiters) or self._cancelled_tasks
+        self._first.cancel(msg)
+        self._call.cancel()
+        return True
+
+    def _catch_up(self) -> None:
+        if self._has_seen_first or not self._first.done():
+            return None
+        self._has_seen_first = True
+        try:
+            try:
+                result = self._first.result()
+            except (Exception, asyncio.CancelledError) as failure:
+                if not self._needs_settling(failure):
+                    return self._fail(failure)
+                self._settling = asyncio.create_task(self._settle(failure), context=self._context)
+            else:
+                # Temporal forgets a cancellation if the activity that it waited for succeeds.
+                call = self._call
+                self._succeed(result, call.cancelled and call.run.decide("cancel", self._is_known))
+        except BaseException as error:  # the workflow is being evicted
+            self.set_exception(error)
+
+    @property
+    def _is_known(self) -> bool:
+        return self._call.run.declaration(self._call.activity, self._call.task_queue) is not None
+
+    def _needs_settling(self, failure: BaseException) -> bool:
+        call = self._call
+        mark = call.note_failure(failure)
+        if failures.is_definite(failure) or call.accepts_doubt(failure):
+            return False
+        if failures.is_cancellation(failure) and self._abandons:
+            return False
+        declaration = call.run.declaration(call.activity, call.task_queue)
+        if declaration and declaration.transactional and failures.is_own_error(failure):
+            declaration = None  # its transaction was rolled back
+        return call.run.decide("settle", bool(mark or declaration))
+
+    async def _settle(self, failure: BaseException) -> None:
+        call = self._call
+        try:
+            try:
+                result = await call.settle(failure)
+            except Exception as error:
+                was_applied = failed_with(error, errors.ResultUnavailable, errors.Undone)
+                if call.cancelled and not was_applied:
+                    cancellation = failures.caused_by(error, CancelledError("Cancelled"))
+                    return self._fail(
+                        failure if failures.is_cancellation(failure) else cancellation
+                    )
+                self._fail(error)
+            else:
+                self._succeed(result, call.cancelled)
+        except BaseException as error:  # it is abandoned, or the workflow is being evicted
+            self._end_with(error)
+
+    def _succeed(self, result: Any, was_cancelled: bool) -> None:
+        self._call.note_result()
+        self.set_result(result)
+        if was_cancelled:
+            cancel_at_next_wait(self._cancelled_tasks)
+
+    def _fail(self, error: BaseException) -> None:
+        run, mark = self._call.run, self._call.note_failure(error)
+        if mark and mark.undoes and run.excuse(mark) and run.decide("excuse", True):
+            self.set_result(None)
+        else:
+            self._end_with(error)
+
+    def _end_with(self, error: BaseException) -> None:
+        if isinstance(error, asyncio.CancelledError):
+            super().cancel(*error.args[:1])
+        else:
+            self.set_exception(error)
