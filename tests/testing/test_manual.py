@@ -4,6 +4,9 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+from temporalio.testing import WorkflowEnvironment
+
+from tests.workflow.conftest import start_time_skipping
 
 PAGE = (Path(__file__).parents[2] / "docs" / "testing.md").read_text()
 
@@ -30,3 +33,11 @@ async def test_the_environment_example_passes(examples):
     await examples.test_an_order_is_charged_one_amount()
 
     assert len(examples.ledger) == 1
+
+
+async def test_the_workflow_example_passes(examples, tmp_path, monkeypatch):
+    monkeypatch.setattr(WorkflowEnvironment, "start_time_skipping", start_time_skipping)
+
+    await examples.test_checkout_survives_a_bad_network(tmp_path)
+
+    assert examples.ledger == []
