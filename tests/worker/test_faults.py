@@ -50,7 +50,9 @@ async def test_a_look_up_that_answers_500_sends_nothing(stage):
     await stage.worker()
     handle = await stage.pay()
     await handle.result()
-    assert await activities_in(handle) == ["charge", *["charge.status"] * 2]
+    sent, *asked = await activities_in(handle)
+    # One asks and one waits. The outcome's wake-up can overtake its result, and start a third.
+    assert sent == "charge" and asked in (["charge.status"] * 2, ["charge.status"] * 3)
     assert await stage.effects() == CHARGED_ONCE
 
 
