@@ -59,7 +59,15 @@ class Original(Generic[Result]):
 class CurrentOperation:
     """Get it from `current_operation()`."""
 
-    __slots__ = ("_body", "_checkpointer", "_connection", "_original", "checkpoints", "id")
+    __slots__ = (
+        "_body",
+        "_checkpointer",
+        "_connection",
+        "_original",
+        "checkpoints",
+        "id",
+        "undo_requested",
+    )
 
     def __init__(
         self,
@@ -68,11 +76,14 @@ class CurrentOperation:
         original: Original[Any] | None,
         body: Body | None = None,
         checkpointer: Checkpointer | None = None,
+        undo_requested: bool = False,
     ) -> None:
         self.id = id
         """Stable, opaque and UUID-shaped. Give it to the provider as its key or reference."""
         self.checkpoints = checkpoints
         """What this and earlier attempts stored with `checkpoint`."""
+        self.undo_requested = undo_requested
+        """In a status query: whether an undo is waiting for this operation's outcome."""
         self._original = original
         self._body = body
         self._checkpointer = checkpointer

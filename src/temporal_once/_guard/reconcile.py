@@ -156,7 +156,10 @@ async def _run_query(
         undone = await runtime.store.read(guarded.original.id_of(guarded.key(args)))
         original = await payloads.original(guarded.original, undone) if undone else None
     id = generation_id(record.id, record.generation)
-    token = current.set(CurrentOperation(id, await payloads.checkpoints(record), original))
+    checkpoints = await payloads.checkpoints(record)
+    token = current.set(
+        CurrentOperation(id, checkpoints, original, undo_requested=bool(record.undo))
+    )
     try:
         return await runtime.bulkheads[guarded.name].call(query, *args, timeout=timeout)
     finally:

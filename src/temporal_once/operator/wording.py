@@ -72,6 +72,7 @@ REASONS = {
     "older_version": "A later version was already stored.",
     "gap": "A delta before this one is missing.",
     "newer_version": "It was the newest version so far.",
+    "unusable": "It could not be read, and is kept for a person.",
 }
 _FINDINGS = {
     "changed": "gave another state, which was stored.",
