@@ -117,6 +117,14 @@ class ReviewKind(StrEnum):
             needs_a_person=True,
         ),
     )
+    UNUSABLE = (
+        "unusable",
+        Handling(
+            "A signed notification could not be read. Look at its data, do what it calls for, "
+            "mend the source's declaration if need be, then keep the state.",
+            needs_a_person=True,
+        ),
+    )
 
 
 WAITING_REVIEWS = tuple(kind for kind in ReviewKind if kind.handling.awaits_outcome)
