@@ -1,11 +1,10 @@
 """The sandbox's HTTP API, in the guard's terms."""
 
-import asyncio
 from datetime import timedelta
 from typing import Any
 from urllib.parse import quote
 
-import httpx
+from httpx import Response
 from pydantic_core import to_jsonable_python
 
 from activities.models import Confirmation
@@ -14,10 +13,10 @@ from temporal_once import (
     Declined,
     NeedsReview,
     NotFound,
-    NotSent,
     Pending,
     current_operation,
 )
+from temporal_once.http import AsyncClient
 from temporal_once.inbox import Snapshot
 
 # The sandbox is on loopback. A real provider needs longer for both.
@@ -34,7 +33,7 @@ class StillPending(Exception):
 
 class Provider:
     def __init__(self, url: str) -> None:
-        self.http = httpx.AsyncClient(base_url=url, timeout=TIMEOUT.total_seconds())
+        self.http = AsyncClient(url, refusals=_reason_for_refusing, timeout=TIMEOUT)
 
     async def perform(self, kind: str, order: str, item: str, **details: Any) -> Confirmation:
         """Ask for the current operation's effect, under a reference that `look_up` can find."""
@@ -44,20 +43,10 @@ class Provider:
         self, kind: str, order: str, item: str, reference: str, **details: Any
     ) -> Confirmation:
         call = {"order": order, "item": item, "reference": reference, **details}
-        try:
-            # httpx's timeouts restart with each byte; ABSENT_AFTER needs an end to the whole call.
-            async with asyncio.timeout(2 * TIMEOUT.total_seconds()):
-                response = await self.http.post(
-                    f"/v1/{kind}",
-                    json=to_jsonable_python(call),
-                    headers={"Idempotency-Key": reference},
-                )
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout) as error:
-            # Only these prove that nothing left this process. Any other error means "unknown".
-            raise NotSent(f"could not connect to the provider: {error!r}") from error
-        if response.status_code == httpx.codes.PAYMENT_REQUIRED:
-            raise Declined(response.json()["reason"])
-        entry = response.raise_for_status().json()
+        response = await self.http.post(
+            f"/v1/{kind}", json=to_jsonable_python(call), headers={"Idempotency-Key": reference}
+        )
+        entry = response.json()
         if entry["state"] == "pending":
             raise StillPending(f"the {kind} is pending")
         return _confirmation(entry)
@@ -65,7 +54,7 @@ class Provider:
     async def look_up(self, kind: str, order: str) -> Answer:
         query = {"order": order, "reference": current_operation().id}
         response = await self.http.get(f"/v1/{kind}", params=query)
-        match response.raise_for_status().json():
+        match response.json():
             case []:
                 return NotFound()
             case [{"state": "pending"}]:
@@ -79,11 +68,15 @@ class Provider:
 
     async def latest(self, subject: str) -> Snapshot | None:
         """The provider's current word on the subject of some webhooks."""
-        response = await self.http.get(f"/v1/subjects/{quote(subject, safe='')}")
-        if response.status_code == httpx.codes.NOT_FOUND:
+        response = await self.http.get(f"/v1/subjects/{quote(subject, safe='')}", accept={404})
+        if response.status_code == 404:
             return None
-        event = response.raise_for_status().json()
+        event = response.json()
         return Snapshot(event["state"], version=event["version"], data=event["data"])
+
+
+def _reason_for_refusing(response: Response) -> str | None:
+    return response.json()["reason"] if response.status_code == 402 else None
 
 
 def _confirmation(entry: dict[str, Any]) -> Confirmation:

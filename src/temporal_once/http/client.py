@@ -1,0 +1,211 @@
+"""The async client."""
+
+import asyncio
+import inspect
+import re
+import time
+from collections.abc import AsyncIterator, Collection, Coroutine
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any, Self, Unpack
+
+import httpx
+from temporalio import activity
+
+from temporal_once.errors import ConfigurationError, NotSent, OutcomeUnknown
+from temporal_once.http.attempt import (
+    Attempt,
+    Exchange,
+    current_attempt,
+    seconds_left,
+    time_to_report,
+)
+from temporal_once.http.options import ConnectionOptions, RequestOptions, Verbs, require_known
+from temporal_once.http.replies import NoReply, Refusals, UnexpectedReply, refusal_in
+
+DEFAULT_TIMEOUT = timedelta(seconds=20)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_AFTER_WRITING = (
+    httpx.WriteError,
+    httpx.WriteTimeout,
+    httpx.ReadError,
+    httpx.ReadTimeout,
+    httpx.RemoteProtocolError,
+)
+_exchange: ContextVar[Exchange] = ContextVar("temporal_once.http")
+
+
+class AsyncClient(Verbs[Coroutine[Any, Any, httpx.Response]]):
+    """Returns a 2xx reply. Anything else raises `Declined`, `NotSent` or `OutcomeUnknown`.
+
+    Args:
+        refusals: The statuses that mean "nothing was done, and a repeat would fare no better". Or
+            a function that gives a reply's reason for refusing, or None.
+        operation_header: The header that carries the operation's id, such as "Idempotency-Key".
+        timeout: For a whole call, from waiting for a connection to the reply's last byte.
+        options: As for httpx.
+    """
+
+    def __init__(
+        self,
+        base_url: str = "",
+        *,
+        refusals: Refusals = (),
+        operation_header: str | None = None,
+        timeout: timedelta = DEFAULT_TIMEOUT,
+        **options: Unpack[ConnectionOptions],
+    ) -> None:
+        require_known(options, ConnectionOptions.__annotations__)
+        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+            raise ConfigurationError("timeout= takes a positive timedelta.")
+        if operation_header is not None and not _HEADER_NAME.fullmatch(operation_header):
+            raise ConfigurationError('operation_header= takes a name such as "Idempotency-Key".')
+        self._refusals = _checked(refusals)
+        self._operation_header = operation_header
+        self._timeout = timeout.total_seconds()
+        self._paused_until: dict[str, float] = {}  # by endpoint
+        # A hook, since it also sees the requests that an `auth` flow builds anew.
+        hooks = {"request": [_trace]}
+        self._http = httpx.AsyncClient(
+            base_url=base_url, timeout=None, event_hooks=hooks, **options
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def request(
+        self, method: str, url: str, **options: Unpack[RequestOptions]
+    ) -> httpx.Response:
+        attempt = current_attempt()
+        if not (attempt or activity.in_activity() or method.upper() in ("GET", "HEAD")):
+            raise ConfigurationError(
+                f"A {method} outside an activity is unknown to the guard, so it was not sent. In "
+                "a thread of your own, run it through contextvars.copy_context().run."
+            )
+        exchange = attempt.begin() if attempt else Exchange(None)
+        try:
+            require_known(options, RequestOptions.__annotations__)
+            refusals = _checked(options.pop("refusals", self._refusals))
+            accepted = options.pop("accept", ())
+            response = await self._send(exchange, method, url, dict(options))
+        except Exception as error:
+            # An illegal header's error quotes its value, which may be a credential.
+            cause = None if isinstance(error, httpx.LocalProtocolError) else error
+            raise _failure(exchange, error) from cause
+        return self._judge(exchange, response, refusals, accepted)
+
+    async def _send(
+        self, exchange: Exchange, method: str, url: str, options: dict[str, Any]
+    ) -> httpx.Response:
+        attempt, auth = exchange.attempt, options.pop("auth", httpx.USE_CLIENT_DEFAULT)
+        if attempt:
+            attempt.require_open()
+            if self._operation_header:
+                options["headers"] = httpx.Headers(options.get("headers"))
+                options["headers"].setdefault(self._operation_header, attempt.operation_id)
+        request = self._http.build_request(method, url, **options)
+        if (pause := self._paused_until.get(_endpoint(request), 0) - time.monotonic()) > 0:
+            delay = timedelta(seconds=pause)
+            raise NotSent("the provider has asked for a pause", next_retry_delay=delay)
+        token = _exchange.set(exchange)
+        try:
+            async with _deadline(self._timeout, attempt):
+                return await self._http.send(request, auth=auth)
+        finally:
+            _exchange.reset(token)
+
+    def _judge(
+        self,
+        exchange: Exchange,
+        response: httpx.Response,
+        refusals: Refusals,
+        accepted: Collection[int],
+    ) -> httpx.Response:
+        attempt, status = exchange.attempt, response.status_code
+        # A look-up is not the operation, so a refusal of it says nothing about the effect.
+        refusal = attempt and status not in accepted and refusal_in(response, refusals)
+        exchange.is_answered = bool(refusal) or response.is_success or status in accepted
+        if attempt and refusal:
+            if attempt.has_doubt:
+                raise UnexpectedReply(
+                    "The provider refused, but may have acted on another request of this attempt.",
+                    response,
+                )
+            raise refusal
+        if exchange.is_answered:
+            return response
+        # Neither the path nor the body, which may hold what the payload codec is there to hide.
+        error = UnexpectedReply(f"{response.url.host} answered with status {status}.", response)
+        if error.next_retry_delay and status in (429, 503):
+            self._pause(response.request, error.next_retry_delay)
+        raise error
+
+    def _pause(self, request: httpx.Request, delay: timedelta) -> None:
+        """Each further request would be turned away too, and leave its own operation in doubt."""
+        now = time.monotonic()
+        self._paused_until = {key: at for key, at in self._paused_until.items() if at > now}
+        self._paused_until[_endpoint(request)] = now + delay.total_seconds()
+
+
+def _failure(exchange: Exchange, error: Exception) -> NotSent | OutcomeUnknown:
+    # The class of an error is a second witness, for a mock that bypasses the trace.
+    exchange.is_unsent = not exchange.written and not isinstance(error, _AFTER_WRITING)
+    why, delay = type(error).__name__, None
+    if isinstance(error, NotSent):
+        why, delay = error.message, error.next_retry_delay
+    elif isinstance(error, ConfigurationError):
+        why = str(error)
+    if not exchange.is_unsent:
+        return NoReply(f"The request may have left, and no whole reply came ({why}).")
+    if exchange.attempt and exchange.attempt.conclude_not_sent():
+        return NotSent(f"No request left ({why}).", next_retry_delay=delay)
+    others = ", but another of its attempt may have" if exchange.attempt else ""
+    return NoReply(f"The request did not leave ({why}){others}.", next_retry_delay=delay)
+
+
+@asynccontextmanager
+async def _deadline(timeout: float, attempt: Attempt | None) -> AsyncIterator[None]:
+    """httpx's own timeouts restart with each byte, and know nothing of the activity's."""
+    loop, margin = asyncio.get_running_loop(), time_to_report(attempt)
+    give_up = loop.time() + timeout
+    timer: asyncio.Handle
+
+    def check() -> None:
+        nonlocal timer
+        left = min(give_up - loop.time(), seconds_left(attempt) - margin)
+        if left > 0:
+            timer = loop.call_later(left, check)
+        else:
+            limit.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_soon(check)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
+async def _trace(request: httpx.Request) -> None:
+    request.extensions["trace"] = _exchange.get().trace
+
+
+def _endpoint(request: httpx.Request) -> str:
+    return f"{request.method} {request.url.copy_with(query=None)}"
+
+
+def _checked(refusals: Refusals) -> Refusals:
+    if callable(refusals) and not inspect.iscoroutinefunction(refusals):
+        return refusals
+    if isinstance(refusals, Collection) and all(status in range(400, 500) for status in refusals):
+        return refusals
+    raise ConfigurationError(
+        "refusals= takes 4xx statuses, such as {402}, or a plain function of the response."
+    )
