@@ -1,6 +1,8 @@
 """The confirmation e-mail. SMTP has no key and no look-up, so a doubt here goes to a review."""
 
+from contextlib import closing, suppress
 from email.message import EmailMessage
+from email.policy import SMTP
 from email.utils import formatdate
 from urllib.parse import unquote, urlsplit
 
@@ -10,7 +12,7 @@ from temporalio import activity
 from activities.models import PARCEL_KEY, Goods, ParcelId
 from activities.money import Money
 from activities.settings import Settings
-from temporal_once import Declined, NotSent, current_operation, guarded
+from temporal_once import Declined, NotSent, OutcomeUnknown, current_operation, guarded
 
 TIMEOUT_SECONDS = 8
 
@@ -32,26 +34,34 @@ class Mail:
         await self.send(receipt, current_operation().id)
 
     async def send(self, receipt: Receipt, reference: str) -> None:
+        message = self._compose(receipt, reference).as_bytes(policy=SMTP)
+        server = aiosmtplib.SMTP(
+            hostname=self._server.hostname,
+            port=self._server.port,
+            username=self._server.username and unquote(self._server.username),
+            password=self._server.password and unquote(self._server.password),
+            use_tls=self._server.scheme == "smtps",
+            local_hostname=self._sender.rpartition("@")[2],
+            timeout=TIMEOUT_SECONDS,
+        )
+        with closing(server):
+            await self._address(server, receipt.email)
+            try:
+                await server.data(message)
+            except aiosmtplib.SMTPDataError as error:
+                raise _refusal(error) from error
+            with suppress(aiosmtplib.SMTPException, OSError):  # the message is accepted already
+                await server.quit()
+
+    async def _address(self, server: aiosmtplib.SMTP, recipient: str) -> None:
+        """Everything before DATA. However it fails, the server has no message to deliver."""
         try:
-            await aiosmtplib.send(
-                self._compose(receipt, reference),
-                hostname=self._server.hostname,
-                port=self._server.port,
-                username=self._server.username and unquote(self._server.username),
-                password=self._server.password and unquote(self._server.password),
-                use_tls=self._server.scheme == "smtps",
-                local_hostname=self._sender.rpartition("@")[2],
-                timeout=TIMEOUT_SECONDS,
-            )
-        except aiosmtplib.SMTPRecipientsRefused as error:
-            raise _refusal(error.recipients[0]) from error
-        except aiosmtplib.SMTPDataError as error:
+            await server.connect()
+            await server.mail(self._sender)
+            await server.rcpt(recipient)
+        except aiosmtplib.SMTPRecipientRefused as error:
             raise _refusal(error) from error
-        except (
-            aiosmtplib.SMTPConnectError,
-            aiosmtplib.SMTPAuthenticationError,
-            aiosmtplib.SMTPSenderRefused,
-        ) as error:
+        except Exception as error:
             raise NotSent(f"the mail server took no message: {error}") from error
 
     def _compose(self, receipt: Receipt, reference: str) -> EmailMessage:
@@ -71,4 +81,6 @@ class Mail:
 
 def _refusal(reply: aiosmtplib.SMTPResponseException) -> Exception:
     """An explicit reply, unlike silence, says that the server did not take the message."""
-    return Declined(reply.message) if reply.code >= 500 else NotSent(reply.message)
+    if reply.code >= 500:
+        return Declined(reply.message)
+    return NotSent(reply.message) if reply.code >= 400 else OutcomeUnknown(reply.message)
