@@ -3,6 +3,7 @@ import json
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import httpx
 from standardwebhooks import Webhook
 
 LATE_FILE = Path(__file__).with_name("late-notifications.jsonl")
@@ -18,6 +19,15 @@ def signed(body, secret=NEW, age=timedelta(0)):
         "webhook-timestamp": str(int(at.timestamp())),
         "webhook-signature": Webhook(secret).sign("msg_1", at, body),
     }
+
+
+async def post(app, body, headers=None, path="/tool"):
+    async with httpx.AsyncClient(
+        transport=httpx.ASGITransport(app), base_url="http://test"
+    ) as http:
+        return await http.post(
+            path, content=body, headers=signed(body) if headers is None else headers
+        )
 
 
 def body_of(event):

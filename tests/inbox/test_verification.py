@@ -138,6 +138,23 @@ async def test_queries_alone_can_show_a_reversal(inbox, ask):
     assert await standing(inbox) == (None, "failed", ["reversal"])
 
 
+async def test_a_repeat_from_a_source_without_versions_is_a_hint_too(open_inbox, ask):
+    options = {"versions": False, "lag": timedelta(0), "alarms": ["charged_back"]}
+    inbox, ping = await open_inbox(Source("tool", **options)), event("s", None, "changed")
+    await inbox.receive(ping)
+    await ask(Snapshot("paid"), **options)
+
+    assert await decisions(inbox, ping) == ["duplicate:repeat"]
+    assert (await inbox.subject("tool", "s")).awaiting_verification
+    await ask(Snapshot("charged_back"), **options)
+    assert await standing(inbox) == (None, "charged_back", ["reversal"])
+
+    [review] = await inbox.reviews()
+    await inbox.resolve(review.id, by="ops", reason="written off", revision=review.revision)
+    await ask(Snapshot("charged_back"), **options)
+    assert await inbox.reviews() == []
+
+
 async def test_a_first_state_can_count_as_a_reversal(inbox, ask):
     await ask(Snapshot("failed"), versions=False, lag=timedelta(0), reversals=[(None, "failed")])
 

@@ -1,26 +1,18 @@
 import asyncio
+import json
+import threading
 from datetime import timedelta
 
-import httpx
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from temporal_once import ConfigurationError
-from temporal_once.inbox import BadSignature, Event, Inbox, Source, WebhookReceiver
-from tests.inbox.support import NEW, OLD, OTHER, body_of, event, signed
+from temporal_once.inbox import BadSignature, Event, Inbox, Reply, Source, WebhookReceiver
+from tests.inbox.support import NEW, OLD, OTHER, body_of, event, post, signed, standing
 from tests.support.postgres import Cluster, find_binaries
 
 GOOD = body_of(event("a", 1))
-
-
-async def post(app, body, headers=None, path="/tool"):
-    async with httpx.AsyncClient(
-        transport=httpx.ASGITransport(app), base_url="http://test"
-    ) as http:
-        return await http.post(
-            path, content=body, headers=signed(body) if headers is None else headers
-        )
 
 
 @pytest.fixture
@@ -106,7 +98,122 @@ async def test_a_source_brings_its_own_signature_and_body(sqlite_url):
 
         assert [reply.status_code for reply in replies] == [200, 200, 401, 400]
         assert (await post(app, b"d", {})).status_code == 401
-        assert [entry.id for entry in await inbox.log()] == ["a", "b"]
+        assert [entry.id for entry in await inbox.log(decision="applied")] == ["a", "b"]
+
+
+@pytest.mark.parametrize("key", ["whpk_", " WHPK_", "whsk_", "-----BEGIN PUBLIC KEY-----\n"])
+async def test_half_of_a_key_pair_is_no_secret(inbox, key):
+    for secrets in (key + NEW[6:], [NEW, key + NEW[6:]], {"tool": key + NEW[6:]}):
+        with pytest.raises(ConfigurationError, match="public key"):
+            WebhookReceiver(inbox, secrets=secrets)
+
+
+def trusting(parse=lambda body, headers: json.loads(body), **options):
+    return Source("tool", parse=parse, **{"verify": lambda body, headers: None, **options})
+
+
+@pytest.mark.parametrize("option", ["verify", "parse"])
+@pytest.mark.parametrize("is_async", [True, False])
+async def test_functions_that_call_the_provider_run_side_by_side(sqlite_url, option, is_async):
+    in_threads, in_tasks = threading.Barrier(8, timeout=15), asyncio.Barrier(8)
+
+    def blocking(body, headers):
+        in_threads.wait()
+        return json.loads(body)
+
+    async def awaiting(body, headers):
+        await in_tasks.wait()
+        return json.loads(body)
+
+    source = trusting(**{option: awaiting if is_async else blocking})
+    async with Inbox(sqlite_url, sources=[source]) as inbox:
+        app = WebhookReceiver(inbox)
+        await asyncio.gather(*(post(app, body_of([event(str(n), n)])) for n in range(8)))
+
+        assert len(await inbox.log()) == 8
+
+
+@pytest.mark.parametrize(
+    ("verdict", "status"), [(False, 401), ("", 401), (BadSignature(), 401), (OSError(), 503)]
+)
+async def test_an_async_check_that_does_not_pass_stores_nothing(sqlite_url, verdict, status):
+    async def verify(body, headers):
+        if isinstance(verdict, Exception):
+            raise verdict
+        return verdict
+
+    async with Inbox(sqlite_url, sources=[trusting(verify=verify)]) as inbox:
+        assert (await post(WebhookReceiver(inbox), body_of([event("a", 1)]))).status_code == status
+        assert await inbox.log() == []
+
+
+@pytest.mark.parametrize(
+    ("declared", "seen"),
+    [
+        (None, "http://test/hooks/t%6Fol"),
+        ("https://shop.example/in?a=1", "https://shop.example/in"),
+    ],
+)
+async def test_a_source_can_sign_the_url_and_want_a_fixed_reply(sqlite_url, declared, seen):
+    def verify(body, headers, url):
+        return url == f"{seen}?a=%2F+b"
+
+    reply = Reply("<Response/>", 202, "application/xml")
+    async with Inbox(
+        sqlite_url, sources=[trusting(verify=verify, url=declared, reply=reply)]
+    ) as inbox:
+        app, body = Starlette(routes=[Mount("/hooks", WebhookReceiver(inbox))]), b"[]"
+        good, bad = [await post(app, body, path=f"/hooks/t%6Fol?a={a}") for a in ("%2F+b", "2")]
+
+    assert (good.status_code, good.text) == (202, "<Response/>")
+    assert (good.headers["content-type"], bad.status_code) == ("application/xml", 401)
+
+
+@pytest.mark.parametrize(
+    ("odd", "subject"),
+    [
+        (event("b", 1, subject=""), "(no subject)"),
+        (event("b", 1, subject="a\0"), "(no subject)"),
+        ("text", "(no subject)"),
+        ({"kind": "report"}, "(no subject)"),
+        (event("b", "soon", subject="odd"), "odd"),
+        (event("b", 1, subject="odd", source="other"), "odd"),
+        (event("b", 1, subject="odd", data="no number to add"), "odd"),
+    ],
+)
+async def test_an_unusable_item_is_kept_for_a_person_and_sinks_no_batch(open_inbox, odd, subject):
+    inbox = await open_inbox(trusting(deltas=lambda total, delta: (total or 0) + delta))
+    body = body_of([event("a", 1, data=1), odd, event("c", 2, data=2)])
+
+    replies = [await post(WebhookReceiver(inbox), body) for _ in range(2)]
+
+    assert [[each["reason"] for each in reply.json()["received"]] for reply in replies] == [
+        ["newer_version", "unusable", "newer_version"],
+        ["repeat"] * 3,
+    ]
+    assert await standing(inbox) == (2, "paid", [])
+    [review], [kept] = await inbox.reviews(), await inbox.log(decision="review")
+    assert (review.kind, review.subject) == ("unusable", subject)
+    assert await inbox.data(kept) == {"item": odd}
+    assert [each.subject for each in await inbox.subjects(limit=1)] == [
+        "odd" if subject == "odd" else "s"
+    ]
+
+    await inbox.resolve(review.id, by="ops", reason="a report", revision=review.revision)
+    assert await inbox.reviews() == []
+
+
+async def test_a_body_that_parse_fails_on_is_kept_and_asked_for_again(sqlite_url):
+    def parse(body, headers):
+        return (event(item["id"], 1) for item in json.loads(body))
+
+    async with Inbox(sqlite_url, sources=[trusting(parse)]) as inbox:
+        reply = await post(WebhookReceiver(inbox), b'[{"id": "a"}, {}]')
+
+        assert (reply.status_code, "KeyError" in reply.text) == (400, True)
+        first, kept = await inbox.log()
+        assert (first.id, await inbox.data(kept)) == ("a", {"item": '[{"id": "a"}, {}]'})
+        assert [review.kind for review in await inbox.reviews()] == ["unusable"]
 
 
 @pytest.mark.skipif(not find_binaries(), reason="PostgreSQL's server binaries are not installed")

@@ -11,6 +11,8 @@ from temporal_once._rules.reviews import ReviewKind, ReviewRequest
 from temporal_once._rules.subjects import SourceRules, SubjectRecord
 
 _LONGEST_MARK_NAME = 200
+# A review needs a subject. This one holds a source's unusable items that name none.
+NO_SUBJECT = "(no subject)"
 
 
 class Decision(StrEnum):
@@ -30,6 +32,7 @@ class Reason(StrEnum):
     OLDER_VERSION = "older_version"
     GAP = "gap"
     NEWER_VERSION = "newer_version"
+    UNUSABLE = "unusable"
 
 
 class Notification(msgspec.Struct, frozen=True, gc=False):
@@ -40,6 +43,7 @@ class Notification(msgspec.Struct, frozen=True, gc=False):
     version: int | None
     state: str
     digest: str
+    problem: str | None = None  # why it cannot be used, if it is only kept for a person
 
 
 class Mark(NamedTuple):
@@ -81,6 +85,9 @@ def decide(
     same_id = marks.setdefault(id_name, mark)
     if same_id is not mark and (same_id.digest == mark.digest or content_name in marks):
         return Ruling(Decision.DUPLICATE, Reason.REPEAT)
+    if event.problem:
+        review = ReviewRequest(ReviewKind.UNUSABLE, event.problem, event.subject, (delivery,))
+        return Ruling(Decision.REVIEW, Reason.UNUSABLE, (review,))
 
     same_version = rival = None
     if version_names:
@@ -142,6 +149,11 @@ def _version_conflict(event: Notification, *deliveries: int) -> Ruling:
     return Ruling(Decision.REVIEW, Reason.VERSION_CONFLICT, (review,))
 
 
+def is_hint(rules: SourceRules, event: Notification) -> bool:
+    """Even a repeat: some providers post the same body at each change."""
+    return not rules.versioned and not event.problem
+
+
 def receive(
     rules: SourceRules,
     records: MutableMapping[str, SubjectRecord],
@@ -150,10 +162,10 @@ def receive(
     delivery: int,
     now: float,
 ) -> Ruling:
-    """Decide on a delivery, and bring `heads` and `marks` up to date with it."""
+    """Decide on a delivery, and bring `records` and `marks` up to date with it."""
     record = records[event.subject]
     ruling = decide(rules, record, marks, event, delivery)
-    if ruling.reason is Reason.HINT:
+    if is_hint(rules, event):
         record.hint(now + rules.lag)
     elif event.version is not None:
         if ruling.reason is Reason.GAP:

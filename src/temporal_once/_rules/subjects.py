@@ -20,6 +20,7 @@ class SourceRules(msgspec.Struct, frozen=True, omit_defaults=True):
     deltas: bool = False
     lag: float = 0.0
     reversals: tuple[tuple[str | None, str], ...] = ()
+    alarms: tuple[str, ...] = ()
 
 
 class SubjectRecord(msgspec.Struct, omit_defaults=True):
@@ -64,7 +65,8 @@ class SubjectRecord(msgspec.Struct, omit_defaults=True):
     def doubt(self, kind: ReviewKind, answerable_at: float) -> None:
         self._add_evidence()
         self.reviews[kind] = answerable_at
-        self.want_query(answerable_at)
+        if kind is not ReviewKind.UNUSABLE:  # its subject may be one that the source does not have
+            self.want_query(answerable_at)
 
     def want_query(self, at: float) -> None:
         self.wanted = max(at, self.wanted or at)
@@ -86,9 +88,10 @@ class SubjectRecord(msgspec.Struct, omit_defaults=True):
     ) -> ReviewRequest | None:
         """Note that the subject had `state` at `place`. Whether that shows a new reversal."""
         pairs = [pair for pair in rules.reversals if state in pair]
-        if not pairs:
+        if not pairs and state not in rules.alarms:
             return None
         known = [pair for pair in pairs if self._shows(*pair)]
+        is_first_sight = state not in self.spans
         first, last = self.spans.get(state, (place, place))
         self.spans[state] = min(first, place), max(last, place)
         is_latest = self.version is None or place >= self.version
@@ -98,6 +101,9 @@ class SubjectRecord(msgspec.Struct, omit_defaults=True):
                 earlier = "unknown" if pair[0] is None else repr(pair[0])
                 summary = f"The state was {earlier}, and later {pair[1]!r}."
                 return ReviewRequest(ReviewKind.REVERSAL, summary, self.subject, deliveries)
+        if state in rules.alarms and is_first_sight:
+            summary = f"The source reported {state!r}, which needs a person."
+            return ReviewRequest(ReviewKind.REVERSAL, summary, self.subject, deliveries)
         return None
 
     def _shows(self, earlier: str | None, later: str) -> bool:
@@ -216,4 +222,4 @@ def _is_older(report: Report, version: int | None) -> bool:
 
 def _undoes_reversal(rules: SourceRules, state: str) -> bool:
     earlier = {earlier for earlier, _ in rules.reversals}
-    return state in earlier - {later for _, later in rules.reversals}
+    return state in earlier - {later for _, later in rules.reversals} - set(rules.alarms)

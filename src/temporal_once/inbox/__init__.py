@@ -8,7 +8,7 @@ from temporal_once._rules.notifications import Decision, Reason
 from temporal_once._store.views import Finding, LogEntry, Subject, SubjectReview
 from temporal_once.inbox.api import Inbox
 from temporal_once.inbox.events import Event, InvalidEvent, Receipt, Snapshot
-from temporal_once.inbox.sources import BadSignature, Source
+from temporal_once.inbox.sources import BadSignature, Reply, Source
 
 if TYPE_CHECKING:
     from temporal_once.inbox.webhooks import WebhookReceiver
@@ -23,6 +23,7 @@ __all__ = [
     "LogEntry",
     "Reason",
     "Receipt",
+    "Reply",
     "Snapshot",
     "Source",
     "Subject",

@@ -12,13 +12,13 @@ from temporalio.converter import DataConverter
 from temporalio.runtime import Runtime
 
 from temporal_once._rules.decisions import sign
-from temporal_once._rules.notifications import Decision
+from temporal_once._rules.notifications import NO_SUBJECT, Decision
 from temporal_once._store import notifications, reviews, schema, subjects
 from temporal_once._store.database import LONG_TIMEOUT, Database, DatabaseLike
 from temporal_once._store.views import Finding, LogEntry, Subject, SubjectData, SubjectReview
 from temporal_once.errors import DecisionRefused
-from temporal_once.inbox.events import Event, InvalidEvent, Receipt, Snapshot
-from temporal_once.inbox.intake import Intake
+from temporal_once.inbox.events import Event, InvalidEvent, Receipt, Snapshot, event_from
+from temporal_once.inbox.intake import Intake, Prepared
 from temporal_once.inbox.relay import OutboxRelay
 from temporal_once.inbox.serialization import DataSerializer
 from temporal_once.inbox.sources import Source, by_name
@@ -131,6 +131,35 @@ class Inbox:
                     error.add_note(f"It is the event at index {index} of the call.")
                     raise
                 on_invalid(index, error)
+        return await self._commit(batch)
+
+    async def receive_batch(self, source: str, items: Iterable[object]) -> list[Receipt]:
+        """Receive a provider's batch, which it would only send again unchanged.
+
+        An item that is no usable event of `source` is logged whole, and opens a review.
+        """
+        await self.open()
+        items = list(items)
+        batch = []
+        for item in items:
+            try:
+                batch.append(await self._intake.prepare(event_from(source, item)))
+            except InvalidEvent as error:
+                batch.append(await self._intake.prepare_unusable(source, item, error))
+        try:
+            return await self._commit(batch)
+        except InvalidEvent as error:
+            # Some events, such as a delta that does not fit, fail only beside what is stored.
+            if len(items) == 1:
+                return [await self.keep_unusable(source, items[0], error)]
+        return [(await self.receive_batch(source, [item]))[0] for item in items]
+
+    async def keep_unusable(self, source: str, item: object, error: InvalidEvent) -> Receipt:
+        """Log what could not be made into events, and open a review of it."""
+        await self.open()
+        return (await self._commit([await self._intake.prepare_unusable(source, item, error)]))[0]
+
+    async def _commit(self, batch: list[Prepared]) -> list[Receipt]:
         receipts = await self._intake.commit(batch)
         self._deliver()
         for (source, decision, reason), count in Counter(map(_KIND, receipts)).items():
@@ -152,14 +181,15 @@ class Inbox:
     ) -> list[Subject]:
         """Subjects in order of source and name. `after` is the last of the page before."""
         start = (after.source, after.subject) if isinstance(after, Subject) else after
-        return await self._read(
-            subjects.list_subjects,
-            limit=limit,
-            after=start,
-            source=source,
-            subject=subject,
-            awaiting=awaiting_verification,
-        )
+        which = {"source": source, "subject": subject, "awaiting": awaiting_verification}
+        found: list[Subject] = []
+        while wanted := limit - len(found):
+            page = await self._read(subjects.list_subjects, limit=wanted, after=start, **which)
+            found += [each for each in page if subject or each.subject != NO_SUBJECT]
+            if len(page) != wanted:
+                break
+            start = page[-1].source, page[-1].subject
+        return found
 
     async def subject(self, source: str, subject: str) -> Subject | None:
         return await self._read(subjects.find_subject, source=source, subject=subject)

@@ -68,7 +68,7 @@ def read_json(text: str | bytes) -> dict[str, Any]:
     return fields
 
 
-def as_event(given: Event | Mapping[str, Any]) -> Event:
+def as_event(given: object) -> Event:
     if isinstance(given, Event):
         return given
     if not isinstance(given, Mapping):
@@ -85,6 +85,14 @@ def as_event(given: Event | Mapping[str, Any]) -> Event:
     except KeyError:
         missing = ", ".join(name for name in TEXT_FIELDS if name not in given)
         raise InvalidEvent(f"The event lacks these fields: {missing}.") from None
+
+
+def event_from(source: str, given: object) -> Event:
+    """One provider must not speak for another."""
+    event = as_event(given)
+    if event.source != source:
+        raise InvalidEvent("The event names another source than the one that sent it.")
+    return event
 
 
 def checked_text(name: str, value: object, limit: int = MAX_TEXT_BYTES) -> str:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from itertools import islice
@@ -10,14 +11,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from temporal_once._rules.notifications import (
+    NO_SUBJECT,
     Decision,
     Notification,
     Reason,
+    is_hint,
     mark_names,
     next_delta,
     receive,
 )
-from temporal_once._rules.text import as_operation_id
+from temporal_once._rules.text import as_operation_id, storable
 from temporal_once._store.batching import Batcher, drain
 from temporal_once._store.database import Database
 from temporal_once._store.notifications import LockedSource, change_sources
@@ -38,6 +41,7 @@ from temporal_once.inbox.sources import Source
 
 _EVENTS_IN_A_TIMEOUT = 2_000
 _CALLS_IN_A_COMMIT = 200
+_LONGEST_PROBLEM = 300
 
 
 class Prepared(msgspec.Struct, gc=False):
@@ -92,6 +96,23 @@ class Intake:
             workflow_id,
             as_operation_id(operation) if operation else None,
         )
+
+    async def prepare_unusable(self, source: str, item: object, error: InvalidEvent) -> Prepared:
+        """The whole item is the data. Its digest is its id, so that a resend is a repeat."""
+        subject = NO_SUBJECT
+        named = item.get("subject") if isinstance(item, Mapping) else getattr(item, "subject", None)
+        with suppress(InvalidEvent):
+            subject = checked_text("subject", named)
+        try:
+            data = checked_data({"item": item})
+        except InvalidEvent:
+            data = {"item": ascii(item)}
+        state, problem = Reason.UNUSABLE.value, storable(str(error))[:_LONGEST_PROBLEM]
+        digest = (await self._serializer.digester(self._database))(subject, None, state, data)
+        summary = f"A notification could not be used. {problem}"
+        event = Notification(f"{state}-{digest}", subject, None, state, digest, summary)
+        serialized = await self._serializer.serialize(data, None)
+        return Prepared(checked_text("source", source), event, data, serialized, None, None)
 
     async def commit(self, batch: list[Prepared]) -> list[Receipt]:
         """Decide on the batch in order, in one transaction."""
@@ -163,7 +184,8 @@ class Intake:
                 source.data[event.subject] = fold.data[event.digest] if fold else item.serialized
             if item.workflow_id:
                 source.workflows[event.subject] = self._serializer.namespace, item.workflow_id
-            if item.operation and ruling.decision is not Decision.DUPLICATE:
+            is_news = ruling.decision is not Decision.DUPLICATE or is_hint(source.rules, event)
+            if item.operation and is_news:
                 source.notify(item.operation, number, event)
             receipts.append(
                 Receipt(item.source, event.id, event.subject, ruling.decision, ruling.reason)

@@ -1,5 +1,6 @@
 """What a user declares about a sender of notifications."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
@@ -22,10 +23,24 @@ from temporal_once.inbox.events import (
 )
 
 Headers = Mapping[str, str]
+Items = Iterable[Event | Mapping[str, Any]]
 
 
 class BadSignature(Exception):
     """A webhook that is not shown to come from its source. Raise it in a source's `verify`."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The acknowledgement that a provider insists on."""
+
+    body: str | bytes = b""
+    status: int = 200
+    content_type: str = "text/plain"
+
+    def __post_init__(self) -> None:
+        if self.status not in range(200, 300) or not isinstance(self.body, str | bytes):
+            raise ConfigurationError("A Reply takes text or bytes, and a status from 200 to 299.")
 
 
 @dataclass(frozen=True)
@@ -40,9 +55,13 @@ class Source:
         workflow: The id of the workflow that a subject belongs to.
         operation: The id of the operation that an event is about.
         reversals: Pairs of an earlier and a later state that together need a person.
+        alarms: States that need a person whatever came before, such as a chargeback.
         contradicts: Whether a state that a closed workflow never saw is at odds with its outcome.
-        verify: Checks a webhook's own kind of signature, and raises `BadSignature`.
-        parse: Maps a webhook's own kind of body to events.
+        verify: Checks a webhook's own kind of signature, and raises `BadSignature`. It takes the
+            body and the headers, and the `url` too if it has such a parameter. Async or sync.
+        parse: Maps a webhook's own kind of body to events. It is called as `verify` is.
+        url: The address that the provider posts to, where a proxy hides it from the receiver.
+        reply: What acknowledges a webhook, if the provider wants more than status 200.
     """
 
     name: str
@@ -54,11 +73,14 @@ class Source:
     workflow: Callable[[str], str | None] | None = None
     operation: Callable[[Event], str | None] | None = None
     reversals: Collection[tuple[str | None, str]] = ()
+    alarms: Collection[str] = ()
     contradicts: (
         Callable[[SubjectState, WorkflowExecutionDescription], Awaitable[bool] | bool] | None
     ) = None
-    verify: Callable[[bytes, Headers], object] | None = None
-    parse: Callable[[bytes, Headers], Iterable[Event | Mapping[str, Any]]] | None = None
+    verify: Callable[..., object] | None = None
+    parse: Callable[..., Items | Awaitable[Items]] | None = None
+    url: str | None = None
+    reply: Reply | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -85,6 +107,12 @@ class Source:
             return 'reversals= takes pairs of states, such as [("succeeded", "failed")].'
         if self.versions and any(earlier is None for earlier, _ in self.reversals):
             return "with versions, a reversal from None would depend on the order of arrival."
+        if isinstance(self.alarms, str) or not all(isinstance(s, str) for s in self.alarms):
+            return 'alarms= takes states, such as ["charged_back"].'
+        if self.url is not None and not str(self.url).startswith(("http://", "https://")):
+            return "url= takes the whole address that the provider was given."
+        if self.reply is not None and not isinstance(self.reply, Reply):
+            return 'reply= takes a Reply, such as Reply("OK").'
         return None
 
     @cached_property
@@ -95,6 +123,7 @@ class Source:
             deltas=self.deltas is not None,
             lag=self.lag.total_seconds() if self.lag else 0.0,
             reversals=tuple((earlier, later) for earlier, later in self.reversals),
+            alarms=tuple(sorted(self.alarms)),
         )
 
     def version_of(self, given: Any) -> int | None:
@@ -118,10 +147,24 @@ class Source:
         except InvalidEvent:
             raise
         except Exception as error:
-            # Only the type: the message may quote data, and goes to logs and to the sender.
-            raise InvalidEvent(
-                f"The {option}= function of source {self.name!r} raised {type(error).__name__}."
-            ) from error
+            raise self.failure(option, error) from error
+
+    def failure(self, option: str, error: Exception) -> InvalidEvent:
+        if isinstance(error, InvalidEvent):
+            return error
+        # Only the type: the message may quote data, and goes to logs and to the sender.
+        return InvalidEvent(
+            f"The {option}= function of source {self.name!r} raised {type(error).__name__}."
+        )
+
+
+def takes_url(function: Callable[..., object]) -> bool:
+    """A `url` with a default is the function's own business."""
+    try:
+        url = inspect.signature(function).parameters.get("url")
+    except ValueError:  # a built-in
+        return False
+    return url is not None and url.default is url.empty
 
 
 def by_name(sources: Iterable[Source]) -> dict[str, Source]:

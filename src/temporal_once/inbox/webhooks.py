@@ -1,9 +1,11 @@
 """An ASGI app that verifies webhooks, and acknowledges each one after its commit."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from standardwebhooks import Webhook
 from standardwebhooks.webhooks import EmptyWebhookSecretError, WebhookVerificationError
@@ -14,27 +16,34 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from temporal_once._bulkhead import Bulkhead
+from temporal_once._rules.notifications import Reason
 from temporal_once.errors import ConfigurationError, StoreUnavailable
 from temporal_once.inbox.api import Inbox
-from temporal_once.inbox.events import MAX_DATA_BYTES, Event, InvalidEvent, as_event, read_json
-from temporal_once.inbox.sources import BadSignature, Headers
+from temporal_once.inbox.events import MAX_DATA_BYTES, InvalidEvent, Receipt, event_from, read_json
+from temporal_once.inbox.secrets import Secrets, listed_secrets
+from temporal_once.inbox.sources import BadSignature, Headers, Source, takes_url
 
 logger = logging.getLogger("temporal_once")
-Secrets = str | Sequence[str]
 Verifier = Callable[[bytes, Headers], object]
+_SECONDS_FOR_A_FUNCTION = 20  # providers stop waiting after 10 to 30
+
+
+class _Webhook(NamedTuple):
+    body: bytes
+    headers: Headers
+    url: str
 
 
 def standard_webhooks(secrets: Secrets) -> Verifier:
+    expected = "the provider's, which looks like whsec_..."
+    listed = listed_secrets(secrets, expected)
     try:
-        listed = [secrets] if isinstance(secrets, str) else secrets
         keys = [Webhook(secret.strip()) for secret in listed]
-    except (EmptyWebhookSecretError, ValueError, TypeError, AttributeError):
-        keys = []
-    if not keys:
+    except (EmptyWebhookSecretError, ValueError):
         raise ConfigurationError(
-            "A webhook secret is missing, empty or not base 64. Give the provider's, which looks "
-            "like whsec_..."
-        )
+            f"A webhook secret is empty or not base 64. Give {expected}"
+        ) from None
 
     def verify(body: bytes, headers: Headers) -> None:
         for key in keys:
@@ -76,8 +85,10 @@ class WebhookReceiver:
             shared = standard_webhooks(secrets)
             self._verifiers = dict.fromkeys(inbox.sources, shared)
             self._for_any_source = None if inbox.sources else shared
-        self._verifiers |= {name: s.verify for name, s in inbox.sources.items() if s.verify}
-        if not (self._verifiers or self._for_any_source):
+        self._bulkheads: defaultdict[str, Bulkhead] = defaultdict(Bulkhead)  # by source
+        if not (
+            self._verifiers or self._for_any_source or any(s.verify for s in inbox.sources.values())
+        ):
             raise ConfigurationError(
                 "The receiver would believe anyone. Give secrets=, or a source with verify=."
             )
@@ -96,14 +107,16 @@ class WebhookReceiver:
             yield
 
     async def _receive(self, request: Request) -> Response:
-        source = request.path_params["source"].removesuffix("/")
+        name = request.path_params["source"].removesuffix("/")
+        source = self._inbox.sources.get(name)
         try:
-            verify = self._verifiers.get(source, self._for_any_source)
-            if verify is None:
-                raise HTTPException(404, "This receiver does not take that source.")
-            body, headers = await self._read_body(request), dict(request.headers)
-            _insist(verify(body, headers))
-            receipts = await self._inbox.receive_many(self._events(source, body, headers))
+            webhook = await self._authenticate(name, source, request)
+            if source and source.parse:
+                receipts = await self._receive_batch(source, source.parse, webhook)
+            else:
+                defaults = {"source": name, "id": webhook.headers.get("webhook-id")}
+                event = event_from(name, defaults | read_json(webhook.body))
+                receipts = [await self._inbox.receive(event)]
         except HTTPException as error:
             return _refusal(error.status_code, error.detail)
         except BadSignature as error:
@@ -112,11 +125,13 @@ class WebhookReceiver:
             return _refusal(400, "The body was cut short.")
         except InvalidEvent as error:
             # The sender is genuine and may give up on this event, so it must not pass unseen.
-            logger.warning("A signed webhook from %r was refused: %r", source, str(error))
+            logger.warning("A signed webhook from %r was refused: %r", name, str(error))
             return _refusal(400, str(error))
         except (StoreUnavailable, ConfigurationError) as error:
-            logger.error("A webhook from %r was not stored: %s", source, error)
+            logger.error("A webhook from %r was not stored: %s", name, error)
             return _refusal(503, "The event was not stored. Send it again.")
+        if source and (reply := source.reply):
+            return Response(reply.body, reply.status, media_type=reply.content_type)
         decisions = [{"id": r.id, "decision": r.decision, "reason": r.reason} for r in receipts]
         return JSONResponse({"received": decisions})
 
@@ -128,24 +143,73 @@ class WebhookReceiver:
                 raise HTTPException(413, f"The body is over {self._max_body} bytes.")
         return bytes(body)
 
-    def _events(self, name: str, body: bytes, headers: Headers) -> list[Event]:
-        source = self._inbox.sources.get(name)
-        if source and source.parse:
-            events = [as_event(each) for each in source.call("parse", body, headers)]
-        else:
-            defaults = {"source": name, "id": headers.get("webhook-id")}
-            events = [as_event(defaults | read_json(body))]
-        if any(event.source != name for event in events):
-            raise InvalidEvent("The event names another source than its URL does.")
-        return events
+    async def _authenticate(self, name: str, source: Source | None, request: Request) -> _Webhook:
+        standard = self._verifiers.get(name, self._for_any_source)
+        if not (standard or (source and source.verify)):
+            raise HTTPException(404, "This receiver does not take that source.")
+        webhook = _Webhook(
+            await self._read_body(request), dict(request.headers), _url(request, source)
+        )
+        if source and source.verify:
+            await self._verify(source, source.verify, webhook)
+        elif standard:
+            standard(webhook.body, webhook.headers)
+        return webhook
+
+    async def _verify(self, source: Source, verify: Callable[..., Any], webhook: _Webhook) -> None:
+        try:
+            verdict = await self._call(source, verify, webhook)
+        except BadSignature:
+            raise
+        except Exception as error:
+            logger.error("A webhook was not checked: %s", source.failure("verify", error))
+            raise HTTPException(503, "The signature could not be checked. Send it again.") from None
+        if verdict is not None and not verdict:
+            raise BadSignature("The signature does not match.")
+
+    async def _receive_batch(
+        self, source: Source, parse: Callable[..., Any], webhook: _Webhook
+    ) -> list[Receipt]:
+        items: list[object] = []
+        try:
+            parsed: Iterable[object] = await self._call(source, parse, webhook)
+            if isinstance(parsed, list):
+                items = parsed
+            else:  # a generator does its work now, and what it yields before it fails is kept
+                bulkhead = self._bulkheads[source.name]
+                await bulkhead.call(items.extend, parsed, timeout=_SECONDS_FOR_A_FUNCTION)
+        except BadSignature:
+            raise
+        except Exception as error:
+            # Kept, in case the provider gives up, and refused, so that a mended `parse` gets it.
+            failure = source.failure("parse", error)
+            await self._inbox.receive_batch(source.name, items)
+            body = webhook.body.decode(errors="backslashreplace")
+            await self._inbox.keep_unusable(source.name, body, failure)
+            raise failure from None
+        receipts = await self._inbox.receive_batch(source.name, items)
+        if any(receipt.reason is Reason.UNUSABLE for receipt in receipts):
+            logger.warning("A webhook from %r has an unusable item. See its review.", source.name)
+        return receipts
+
+    async def _call(self, source: Source, function: Callable[..., Any], webhook: _Webhook) -> Any:
+        """It may call the provider, which must hold up no other webhook."""
+        if takes_url(function):
+            function = partial(function, url=webhook.url)
+        return await self._bulkheads[source.name].call(
+            function, webhook.body, webhook.headers, timeout=_SECONDS_FOR_A_FUNCTION
+        )
 
 
-def _insist(verdict: Any) -> None:
-    """A verifier that answers with False, or was never awaited, must not pass for a yes."""
-    if verdict is False:
-        raise BadSignature("The signature does not match.")
-    if hasattr(verdict, "__await__"):
-        raise ConfigurationError("A source's verify= must be a plain function, not an async one.")
+def _url(request: Request, source: Source | None) -> str:
+    """As the provider spelt it. Starlette's own has the path decoded."""
+    if source and source.url:
+        address = source.url.partition("?")[0]
+    else:
+        path = request.scope.get("raw_path") or request.scope["path"].encode()
+        address = f"{request.url.scheme}://{request.url.netloc}{path.decode('latin-1')}"
+    query = request.scope["query_string"].decode("latin-1")
+    return f"{address}?{query}" if query else address
 
 
 def _refusal(status: int, message: str) -> Response:
