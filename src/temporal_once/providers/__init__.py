@@ -1,1 +1,1 @@
-"""Guarded activities for particular providers. Each needs the extra of its name."""
+"""Guarded activities and webhook sources for particular providers."""

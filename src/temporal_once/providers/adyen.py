@@ -1,0 +1,165 @@
+"""Adyen's standard webhooks, as JSON.
+
+Adyen has no look-up, and does not sign `eventDate`. So a subject's events are put in order by
+what they say: a capture can fail only after it was made, whichever of the two arrives first.
+"""
+
+import base64
+import hmac
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from temporal_once.inbox import BadSignature, Event, Reply, Source
+from temporal_once.inbox.secrets import Secrets, listed_secrets
+
+Item = dict[str, Any]
+
+# The stages that one pspReference can pass through, earliest first. Each modification of a payment
+# has a reference of its own. Versions are stored, so a stage's number must never change.
+_STAGES = {
+    "pending": 10,
+    "authorisation": 20,
+    "authorisation_adjustment": 30,
+    "offer_closed": 40,
+    "capture": 50,
+    "capture_failed": 60,
+    "cancellation": 70,
+    "technical_cancel": 80,
+    "expire": 90,
+    "cancel_or_refund": 100,
+    "refund": 110,
+    "refund_with_data": 120,
+    "void_pending_refund": 130,
+    "refund_failed": 140,
+    "refunded_reversed": 150,
+    "payout_thirdparty": 160,
+    "payout_decline": 170,
+    "payout_expire": 180,
+    "paidout_reversed": 190,
+    "chargeback": 200,
+    "chargeback_reversed": 210,
+    "prearbitration_won": 220,
+    "second_chargeback": 230,
+    "prearbitration_lost": 240,
+}
+# These move no money. Each gets a subject of its own, so that it hides no payment's state.
+_NOTICES = (
+    "autorescue",
+    "cancel_autorescue",
+    "dispute_defense_period_ended",
+    "handled_externally",
+    "information_supplied",
+    "issuer_comments",
+    "issuer_response_timeframe_expired",
+    "manual_review_accept",
+    "manual_review_reject",
+    "notification_of_chargeback",
+    "notification_of_fraud",
+    "order_closed",
+    "order_opened",
+    "postponed_refund",
+    "prearbitration_open",
+    "recurring_contract",
+    "report_available",
+    "request_for_information",
+)
+_TAKEN_BACK = (
+    "capture_failed",
+    "refund_failed",
+    "refunded_reversed",
+    "paidout_reversed",
+    "chargeback",
+    "second_chargeback",
+    "prearbitration_lost",
+)
+# The API answers these with "received", so their operation has succeeded before they are refused.
+_MODIFICATIONS = ("capture", "cancellation", "cancel_or_refund", "refund", "refund_with_data")
+_ALARMS = (*_TAKEN_BACK, *(f"{code}_refused" for code in _TAKEN_BACK + _MODIFICATIONS))
+_SIGNED = (
+    "pspReference",
+    "originalReference",
+    "merchantAccountCode",
+    "merchantReference",
+    "value",
+    "currency",
+    "eventCode",
+    "success",
+)
+
+
+def adyen_source(
+    *,
+    secrets: Secrets,
+    name: str = "adyen",
+    workflow: Callable[[str], str | None] | None = None,
+) -> Source:
+    """A subject is a pspReference. Its state is the event code in lower case, such as "capture",
+    with "_refused" after it if `success` was false.
+
+    Args:
+        secrets: The webhook's HMAC key, or several during a rotation.
+        workflow: As for `Source`. Workflows that `watch` a subject are told without it.
+    """
+    expected = "the webhook's HMAC key, in hexadecimal"
+    keys = [bytes.fromhex(key) for key in listed_secrets(secrets, expected, "([0-9A-Fa-f]{2})+")]
+
+    def verify(body: bytes, _: Mapping[str, str]) -> None:
+        try:
+            verdicts = [_is_signed(item, keys) for item in _items(body)]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise BadSignature("The body is not Adyen's JSON. Set the webhook to JSON.") from None
+        if not verdicts or not all(verdicts):
+            raise BadSignature("An item's hmacSignature is missing or wrong.")
+
+    return Source(
+        name,
+        workflow=workflow,
+        operation=lambda event: event.data["merchantReference"],
+        reversals=[("authorisation_refused", "authorisation")],
+        alarms=_ALARMS,
+        contradicts=lambda subject, _: subject.state == "authorisation_refused",
+        verify=verify,
+        parse=lambda body, _: [_event(name, _signed_fields(item)) for item in _items(body)],
+        reply=Reply("[accepted]"),
+    )
+
+
+def _items(body: bytes) -> Iterator[Item]:
+    return (each["NotificationRequestItem"] for each in json.loads(body)["notificationItems"])
+
+
+def _signed_fields(item: Item) -> dict[str, str]:
+    """Anyone who has seen a webhook can change the others, so they are neither used nor kept."""
+    amount = item.get("amount") or {}
+    fields = {**item, "value": amount.get("value"), "currency": amount.get("currency")}
+    return {name: "" if fields.get(name) is None else str(fields[name]) for name in _SIGNED}
+
+
+def _is_signed(item: Item, keys: list[bytes]) -> bool:
+    fields = _signed_fields(item)
+    # Colons are not escaped, so one in the reference could be passed off as a field's end.
+    if any(":" in value for name, value in fields.items() if name != "merchantReference"):
+        return False
+    given = str((item.get("additionalData") or {}).get("hmacSignature")).encode()
+    message = ":".join(fields.values()).encode()
+    signatures = (base64.b64encode(hmac.digest(key, message, "sha256")) for key in keys)
+    return any(hmac.compare_digest(signature, given) for signature in signatures)
+
+
+def _event(source: str, fields: dict[str, str]) -> Event | dict[str, Any]:
+    reference, code = fields["pspReference"], fields["eventCode"].lower()
+    if not (reference and code):
+        return fields  # which is no event, and so is kept for a person
+    succeeded = fields["success"].lower() == "true"
+    state = code if succeeded else f"{code}_refused"
+    stage = _STAGES.get(code, 0 if code in _NOTICES else None)
+    return Event(
+        source=source,
+        id=f"{reference}/{state}",
+        subject=reference if code in _STAGES else f"{reference}/{code}",
+        state=state,
+        # A code that is new may move money, and having no version opens a review.
+        version=None if stage is None else stage + succeeded,
+        data={**fields, "value": int(fields["value"]) if fields["value"].isdecimal() else None},
+    )
