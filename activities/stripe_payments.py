@@ -37,10 +37,11 @@ class StripePayments:
                 settings.stripe_key, base_addresses={"api": settings.localstripe_url}
             )
             # localstripe refuses the parameters that Stripe needs for a saved card.
-            self._stripe = adapter.StripeGateway(client, create={}, confirm={})
+            self._stripe = adapter.StripeGateway(client, create={}, confirm={}, attach=True)
         else:
             client = stripe.StripeClient(settings.stripe_key)
-            self._stripe = adapter.StripeGateway(client)
+            # One card pays for each of an order's parcels, so it needs a customer.
+            self._stripe = adapter.StripeGateway(client, attach=True)
         self.source = adapter.stripe_source(
             client, secrets=settings.stripe_webhook_secrets.split(), name=PAYMENTS
         )
@@ -87,7 +88,8 @@ class StripePayments:
 
     @status_query(refund_payment, absent_after=None)
     async def find_refund(self, request: ParcelId) -> Answer:
-        return _answer(await self._stripe.find_refund(current_operation().original.result.id))
+        payment = current_operation().original.result.id
+        return _answer(await self._stripe.find_refund(payment, whole=True))
 
     @guarded(key=("order_id", "return_id"), provider_dedupes_for=KEY_LIFETIME)
     @activity.defn

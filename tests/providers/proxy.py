@@ -9,7 +9,7 @@ from aiohttp import web
 
 @dataclass
 class Exchange:
-    step: str  # create, confirm, capture, cancel, refund, read or list
+    step: str  # as `step_of` names it
     form: dict
     key: str | None
     send: object  # passes it on to localstripe, now or later
@@ -17,9 +17,13 @@ class Exchange:
 
 def step_of(method, path):
     _, _, collection, *rest = path.split("/")
+    if method == "POST" and rest:
+        return rest[-1]  # confirm, capture, cancel or attach
+    if collection not in ("refunds", "payment_intents"):
+        return collection
     if method == "GET":
         return "read" if rest else "list"
-    return rest[-1] if rest else {"refunds": "refund", "payment_intents": "create"}[collection]
+    return "refund" if collection == "refunds" else "create"
 
 
 async def lose_request(exchange):
@@ -34,6 +38,16 @@ def answer(status, headers=None, **error):
     async def fault(exchange):
         body = {"error": {"type": "api_error", "message": f"status {status}", **error}}
         return web.json_response(body, status=status, headers=headers)
+
+    return fault
+
+
+def script(body):
+    """A reply that localstripe cannot give. A list is one page."""
+
+    async def fault(exchange):
+        page = {"object": "list", "data": body, "has_more": False}
+        return web.json_response(page if isinstance(body, list) else body)
 
     return fault
 

@@ -31,6 +31,11 @@ class Books:
     async def post(self, path, **form):
         return (await self.http.post(f"/v1/{path}", data=form)).raise_for_status().json()
 
+    async def card(self, number):
+        details = {"number": number, "exp_month": 1, "exp_year": 2040, "cvc": "123"}
+        form = {f"card[{name}]": value for name, value in details.items()}
+        return (await self.post("payment_methods", type="card", **form))["id"]
+
     async def summary(self):
         """The status of each intent that has a successful charge, and each refund's amount."""
         charged = [c["payment_intent"] for c in await self.all("charges") if c["paid"]]

@@ -1,5 +1,6 @@
 """Authorise, capture and cancel against localstripe, which ignores idempotency keys."""
 
+import asyncio
 from datetime import timedelta
 
 import pytest
@@ -17,10 +18,11 @@ from temporal_once.providers.stripe import (
 )
 from tests.providers.proxy import answer, lose_reply, lose_request, rewrite
 from tests.providers.rig import BAD_CARD, an_authorisation
+from tests.support.waiting import eventually
 
 KEY = PaymentKey(tenant="acme", reference="order-1")
 LOSSES = pytest.mark.parametrize("loss", [lose_request, lose_reply])
-SALE = ["create", "confirm", "read", "capture", "list", "refund", "list", "refund", "read", "list"]
+SALE = ["create", "confirm", "read", "capture", *["list", "read", "refund"] * 2, "read", "list"]
 CALLED_OFF = ["create", "confirm", "read", "cancel"]
 
 
@@ -169,19 +171,98 @@ async def test_a_stored_server_error_waits_for_stripe_to_finish_the_capture(rig,
     assert await rig.reviews() == []
 
 
-async def test_a_payment_that_needs_the_customer_waits_for_them(rig, books):
-    card = {"card[number]": "4000002760003184", "card[exp_month]": 1, "card[exp_year]": 2040}
-    method = await books.post("payment_methods", type="card", **card, **{"card[cvc]": "123"})
-    request = an_authorisation(payment_method=method["id"])
-
+async def challenged(rig, books):
+    """A payment that waits for 3-D Secure, and a function that answers for the customer."""
+    request = an_authorisation(payment_method=await books.card("4000002760003184"))
     await rig.stays_unknown(
         rig.stripe.authorise, request, lambda: rig.has_heard("stripe.authorise", "found_pending")
     )
     [intent] = await books.all("payment_intents")
-    path = f"payment_intents/{intent['id']}/_authenticate"
-    await books.post(path, client_secret=intent["client_secret"], success="true")
+    path, secret = f"payment_intents/{intent['id']}/_authenticate", intent["client_secret"]
+    rig.let_pass(ABSENT_AFTER)
+    return request, lambda success: books.post(path, client_secret=secret, success=success)
+
+
+async def test_a_payment_that_needs_the_customer_waits_for_them(rig, books):
+    request, authenticate = await challenged(rig, books)
+    intent = await authenticate("true")
 
     assert (await rig.attempt(rig.stripe.authorise, request)).id == intent["id"]
+
+
+async def test_a_failed_authentication_is_declined_only_once_it_cannot_be_passed(rig, books):
+    request, authenticate = await challenged(rig, books)
+    await authenticate("false")
+
+    with pytest.raises(Declined, match="failed authentication"):
+        await rig.attempt(rig.stripe.authorise, request)
+
+    assert [intent["status"] for intent in await books.all("payment_intents")] == ["canceled"]
+
+
+async def test_a_failed_intent_that_was_not_cancelled_can_still_succeed(rig, proxy, books):
+    request, authenticate = await challenged(rig, books)
+    await authenticate("true")
+    proxy.once("read", rewrite(status="requires_payment_method"))  # as it was a moment earlier
+    proxy.once("cancel", lose_request)
+
+    await rig.attempt(rig.stripe.authorise, request)
+
+    assert not proxy.unspent
+    assert await books.summary() == (["requires_capture"], [])
+
+
+@pytest.mark.parametrize("step", ["create", "cancel"])
+async def test_a_stored_server_error_blocks_no_step_that_is_safe_to_repeat(rig, proxy, books, step):
+    async def replay_under_the_first_key(exchange):
+        if exchange.key == proxy.of(step)[0].key:
+            return await answer(500, {"Stripe-Should-Retry": "false"})(exchange)
+        return await exchange.send()
+
+    proxy.always(step, replay_under_the_first_key)
+
+    await call_off(rig)
+
+    assert await books.summary() == (["canceled"], [])
+
+
+async def test_retry_after_delays_the_next_send_and_pauses_the_status_query(rig, proxy):
+    proxy.once("create", answer(429, {"Retry-After": "600"}))
+    proxy.once("confirm", answer(429, {"Retry-After": "600"}))
+    for _ in range(2):
+        with pytest.raises(NotSent) as error:
+            await rig.attempt(rig.stripe.authorise, an_authorisation())
+        assert error.value.next_retry_delay == timedelta(minutes=10)
+    proxy.once("confirm", lose_reply)
+    with pytest.raises(OutcomeUnknown):
+        await rig.attempt(rig.stripe.authorise, an_authorisation())
+
+    proxy.once("read", answer(429, {"Retry-After": "600"}))
+    with pytest.raises(OutcomeUnknown):  # a second query would have found the payment
+        await rig.attempt(rig.stripe.authorise, an_authorisation(), patience=2)
+
+
+async def test_payments_that_share_a_card_share_its_customer(rig, proxy, books, stripe_client):
+    async def once_only(exchange):  # localstripe would move the card to the second customer
+        await eventually(lambda: len(proxy.of("attach")) == 2)
+        if exchange is proxy.of("attach")[0]:
+            reply = await exchange.send()
+            attached.set()
+            return reply
+        await attached.wait()
+        return await answer(400, type="invalid_request_error")(exchange)
+
+    attached, card = asyncio.Event(), await books.card("4242424242424242")
+    proxy.always("attach", once_only)
+    shop = StripeActivities(StripeGateway(stripe_client, create={}, confirm={}, attach=True))
+    first, second, third = (an_authorisation(reference=n, payment_method=card) for n in "123")
+
+    await asyncio.gather(rig.attempt(shop.authorise, first), rig.attempt(shop.authorise, second))
+    await rig.attempt(shop.authorise, third)
+
+    customer = (await books.http.get(f"/v1/payment_methods/{card}")).json()["customer"]
+    assert customer
+    assert [intent["customer"] for intent in await books.all("payment_intents")] == [customer] * 3
 
 
 async def test_cancelling_a_payment_in_doubt_releases_its_hold(rig, proxy, books):
@@ -277,12 +358,17 @@ async def test_the_defaults_suit_a_saved_card_at_stripe(rig, proxy, books, strip
         "metadata[temporal_once_operation]": operation,
     }
     assert confirm.form == {"off_session": "true"}
-    assert (create.key, confirm.key) == (f"{operation}:create", f"{operation}:confirm")
+    assert confirm.key == f"{operation}:confirm"
     assert [intent["status"] for intent in await books.all("payment_intents")] == ["canceled"]
 
 
 @pytest.mark.parametrize(
-    "options", [{"create": {"confirm": True}}, {"confirm": {"payment_method": "pm_card_visa"}}]
+    "options",
+    [
+        {"create": {"confirm": True}},
+        {"confirm": {"payment_method": "pm_card_visa"}},
+        {"refund": {"amount": 1}},
+    ],
 )
 async def test_parameters_that_could_charge_twice_are_refused(stripe_client, options):
     with pytest.raises(ConfigurationError, match="Remove"):

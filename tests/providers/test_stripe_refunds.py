@@ -3,8 +3,8 @@ from datetime import timedelta
 import pytest
 
 from temporal_once import Declined, OutcomeUnknown, Undone
-from temporal_once.providers.stripe import PartialRefund
-from tests.providers.proxy import answer, lose_reply, lose_request, rewrite
+from temporal_once.providers.stripe import PartialRefund, StripeActivities, StripeGateway
+from tests.providers.proxy import answer, lose_reply, lose_request, rewrite, script
 
 
 async def refund_in_doubt(rig, proxy, loss, reference="return-1"):
@@ -112,3 +112,31 @@ async def test_a_refunded_capture_no_longer_replays(rig):
 
     with pytest.raises(Undone):
         await rig.attempt(rig.stripe.capture, capture)
+
+
+DESTINATION = {"transfer_data": {"destination": "acct_1"}, "application_fee_amount": 100}
+
+
+@pytest.mark.parametrize(
+    ("intent", "options", "sent"),
+    [
+        (DESTINATION, {}, {"reverse_transfer": "true", "refund_application_fee": "true"}),
+        (DESTINATION, {"reverse_transfer": False}, {"reverse_transfer": "false"}),
+        ({}, {"reverse_transfer": True}, {}),
+    ],
+)
+async def test_a_destination_charge_takes_its_refund_from_the_seller(
+    rig, proxy, stripe_client, intent, options, sent
+):
+    capture = await rig.captured()
+    part = PartialRefund(payment_intent=capture.payment_intent, reference="1", amount=500)
+    shop = StripeActivities(StripeGateway(stripe_client, refund=options))
+    proxy.always("read", rewrite(**intent))
+    made = {"object": "refund", "id": "re_1", "amount": 1, "currency": "eur", "status": "succeeded"}
+    proxy.always("refund", script(made))
+
+    await rig.attempt(shop.refund_part, part)
+    await rig.attempt(shop.refund, capture)
+
+    forms = [exchange.form for exchange in proxy.of("refund")]
+    assert [{k: v for k, v in form.items() if k.startswith("re")} for form in forms] == [sent] * 2

@@ -49,6 +49,19 @@ async def test_an_order_is_paid_by_its_second_card_and_partly_returned(shop, pro
     assert await shop.reviews("order-1") == ["refund_return"]
 
 
+async def test_one_card_pays_for_two_parcels(shop, books):
+    lines = [{"sku": sku, "quantity": 1, "price": "5.00"} for sku in ("teapot", "kettle")]
+    await shop.submit(an_order("order-1", card=await books.card("4242424242424242"), lines=lines))
+    await shop.until("order-1", lambda status: any(parcel.sent for parcel in status.parcels))
+    await shop.shop.restock({"kettle": 1})
+
+    assert (await shop.ended("order-1")).stage == "delivered"
+    # localstripe would take a second payment without a customer. Stripe would not.
+    first, second = await books.all("payment_intents")
+    assert first["customer"] == second["customer"] is not None
+    assert await books.summary() == (["succeeded"] * 2, [])
+
+
 async def test_an_order_that_cannot_be_sent_is_released_or_refunded(shop, books):
     for order, refused in (("order-1", "label"), ("order-2", "dispatch")):
         await shop.sandbox.fault("decline", refused, order)

@@ -13,7 +13,7 @@ from temporal_once import ConfigurationError, OncePlugin
 from temporal_once.inbox import Inbox, WebhookReceiver
 from temporal_once.providers.stripe import stripe_source
 from tests.providers.checkout import Checkout
-from tests.providers.proxy import lose_reply, rewrite
+from tests.providers.proxy import lose_reply, rewrite, script
 from tests.providers.rig import an_authorisation
 from tests.support.waiting import eventually
 
@@ -132,6 +132,49 @@ async def test_a_refund_that_fails_later_opens_a_review(
 
     [review] = await eventually(inbox.reviews, timeout=30)
     assert (review.kind, review.subject) == ("reversal", refund.id)
+
+
+async def test_a_dispute_needs_a_person_unless_it_is_won(proxy, deliver, inbox, worker):
+    async def report(dispute, status):
+        proxy.always("disputes", script({"object": "dispute", "id": dispute, "status": status}))
+        event = an_event(f"{dispute}-{status}", "charge.dispute.updated", dispute, object="dispute")
+        await deliver(event)
+
+        async def is_read():
+            return (await inbox.subject("stripe", dispute)).state == status
+
+        await eventually(is_read)
+        return [(review.kind, review.subject) for review in await inbox.reviews()]
+
+    assert await report("du_1", "warning_needs_response") == []
+    assert await report("du_1", "needs_response") == [("reversal", "du_1")]
+    assert await report("du_1", "won") == []
+    assert await report("dp_2", "lost") == [("reversal", "dp_2")]
+
+
+@pytest.mark.parametrize(("type", "id"), [("charge.refunded", "charge"), ("refund.created", "id")])
+async def test_a_payment_shows_a_refund_by_hand(rig, books, deliver, inbox, worker, type, id):
+    intent = (await rig.captured()).payment_intent
+    refund = await books.post("refunds", payment_intent=intent, amount=500)
+
+    await deliver(an_event("evt_1", type, refund[id], payment_intent=intent))
+
+    assert await eventually(lambda: verified_state(inbox, intent)) == "succeeded"
+    data = await inbox.data(await inbox.subject("stripe", intent))
+    assert data == {"received": 1999, "paid": 1499, "refunding": 0, "disputed": 0}
+
+
+async def test_a_payment_that_the_bank_takes_back_opens_a_review(
+    rig, proxy, deliver, inbox, worker
+):
+    intent = (await rig.captured()).payment_intent
+    await deliver(an_event("evt_1", about=intent))
+    await eventually(lambda: verified_state(inbox, intent))
+    proxy.always("read", rewrite(status="requires_payment_method"))
+
+    await deliver(an_event("evt_2", "charge.failed", "py_1", payment_intent=intent))
+
+    assert [(r.kind, r.subject) for r in await eventually(inbox.reviews)] == [("reversal", intent)]
 
 
 async def test_a_workflow_hears_of_its_payment_by_localstripes_own_webhook(

@@ -3,14 +3,15 @@
 from temporal_once._extras import requiring
 
 with requiring("stripe"):
+    import httpx  # noqa: F401
     import stripe  # noqa: F401
 
 from temporal_once.providers.stripe.activities import StripeActivities
+from temporal_once.providers.stripe.answers import Answer
 from temporal_once.providers.stripe.gateway import (
     ABSENT_AFTER,
     INTENT_DEDUPES_FOR,
     KEY_LIFETIME,
-    Answer,
     StripeGateway,
 )
 from temporal_once.providers.stripe.models import (

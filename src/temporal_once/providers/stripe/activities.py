@@ -6,11 +6,11 @@ from typing import Any
 from temporalio import activity
 
 from temporal_once import current_operation, guarded, status_query
+from temporal_once.providers.stripe.answers import Answer
 from temporal_once.providers.stripe.gateway import (
     ABSENT_AFTER,
     INTENT_DEDUPES_FOR,
     KEY_LIFETIME,
-    Answer,
     StripeGateway,
 )
 from temporal_once.providers.stripe.models import (
@@ -68,13 +68,13 @@ class StripeActivities:
     @guarded(key="payment_intent", undoes=capture, provider_dedupes_for=KEY_LIFETIME)
     @activity.defn(name="stripe.refund")
     async def refund(self, request: Capture) -> Refund:
-        """Give back all of the capture that partial refunds have left."""
+        """Give back all of the capture that other refunds and lost disputes have left."""
         return await self._gateway.refund(request.payment_intent)
 
     # An empty list is never proof, since Stripe may yet finish a request that it answered with 500.
     @status_query(refund, absent_after=None)
     async def _find_refund(self, request: Capture) -> Answer[Refund]:
-        return await self._gateway.find_refund(request.payment_intent)
+        return await self._gateway.find_refund(request.payment_intent, whole=True)
 
     @guarded(key=("payment_intent", "reference"), provider_dedupes_for=KEY_LIFETIME)
     @activity.defn(name="stripe.refund_part")

@@ -1,38 +1,27 @@
 """The bodies and status queries of Stripe operations, for use inside guarded activities."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from types import MappingProxyType
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import stripe
 from stripe import PaymentIntent
 
-from temporal_once import (
-    Applied,
-    ConfigurationError,
-    Declined,
-    NeedsReview,
-    NotFound,
-    NotSent,
-    OutcomeUnknown,
-    Pending,
-    current_operation,
-)
+from temporal_once import ConfigurationError, Declined, NotFound, NotSent, current_operation
+from temporal_once.providers.stripe import answers
+from temporal_once.providers.stripe.answers import Answer, outcome
 from temporal_once.providers.stripe.calls import (
-    ONE_TRY,
     OPERATION_FIELD,
+    TIMEOUT,
     effect,
     field_of,
+    fresh_key,
     harmless,
-    keyed,
-    no_sign_yet,
     within,
 )
 from temporal_once.providers.stripe.models import Authorisation, Capture, Payment, Refund
-
-T = TypeVar("T")
-Answer = Applied[T] | Declined | Pending | NotFound | NeedsReview
+from temporal_once.providers.stripe.reading import Balance, Reader, has_failed
 
 # Stripe publishes no limit on a request's time. Its SDK waits 80 s, and reading by id has no lag.
 ABSENT_AFTER = timedelta(minutes=2)
@@ -55,6 +44,9 @@ class StripeGateway:
     Args:
         create: Further parameters for creating a PaymentIntent. They replace the defaults.
         confirm: The same, for confirming it.
+        refund: Further parameters for a refund, such as `{"reverse_transfer": False}`.
+        attach: Whether a request without a customer is charged to its payment method's, who is
+            created if need be. Stripe lets a payment method of no customer pay only once.
         timeout: How long one request may take.
     """
 
@@ -64,7 +56,9 @@ class StripeGateway:
         *,
         create: Mapping[str, Any] = _CREATE,
         confirm: Mapping[str, Any] = _CONFIRM,
-        timeout: timedelta = timedelta(seconds=20),
+        refund: Mapping[str, Any] | None = None,
+        attach: bool = False,
+        timeout: timedelta = TIMEOUT,
     ) -> None:
         # Each of these would let a request move money at a step that is taken to move none,
         # or let a repeated confirmation charge after a decline.
@@ -74,199 +68,182 @@ class StripeGateway:
                 f"Remove {', '.join(given)} from `create` and `confirm`: a payment is created "
                 "with the request's payment method, then confirmed, then captured."
             )
-        self._intents = client.v1.payment_intents
-        self._refunds = client.v1.refunds
+        if given := sorted({"amount", "charge", "payment_intent"} & {*(refund or ())}):
+            raise ConfigurationError(f"Remove {', '.join(given)} from `refund`: each call sets it.")
+        self._api = client.v1
+        self._read = Reader(client, timeout)
         self._create = dict(create)
-        self._confirm: Any = dict(confirm)
+        self._confirm = dict(confirm)
+        self._refund = dict(refund or {})
+        self._attach = attach
         self._timeout = timeout
 
     async def authorise(self, request: Authorisation) -> Payment:
         """Create, checkpoint, confirm. An intent whose id was lost is never confirmed."""
         operation = current_operation()
         if _INTENT in operation.checkpoints:
-            intent = await harmless(self._read(operation.checkpoints[_INTENT]))
+            intent = await harmless(self._read.intent(operation.checkpoints[_INTENT]))
         else:
             intent = await harmless(self._create_intent(request))
             await operation.checkpoint(_INTENT, intent.id)
         refusal = None
         if intent.status == "requires_confirmation":
-            intent, refusal = await self._advance(
-                intent, "confirm", self._intents.confirm_async, self._confirm
-            )
+            intent, refusal = await self._advance(intent, "confirm", self._confirm)
         if intent.status in ("requires_confirmation", "requires_payment_method"):
             # Cancelling clears the intent's error, and stops a confirmation in transit.
-            refusal = refusal or _decline_of(intent)
+            refusal = refusal or answers.decline_of(intent)
             await operation.checkpoint(_DECLINE, [refusal.reason, *refusal.details])
-            intent, _ = await self._advance(intent, "abandon", self._intents.cancel_async, {})
-        return _outcome(_authorised(intent))
+            intent, _ = await self._advance(intent, "cancel")
+        return outcome(answers.authorised(intent, _stored_decline() or answers.decline_of(intent)))
 
     async def find_authorisation(self) -> Answer[Payment]:
-        intent = current_operation().checkpoints.get(_INTENT)
-        return _authorised(await self._read(intent)) if intent else NotFound()
+        """It cancels an intent that has failed, since only that makes "declined" final."""
+        operation = current_operation()
+        if _INTENT not in operation.checkpoints:
+            return NotFound()
+        intent = await self._read.intent(operation.checkpoints[_INTENT])
+        charge = await self._read.charge(intent) if intent.status == "canceled" else None
+        decline = _stored_decline() or answers.decline_of(intent, charge)
+        if intent.status == "requires_payment_method":
+            intent, _ = await self._advance(intent, "cancel")
+        return answers.authorised(intent, decline)
 
     async def capture(self, request: Capture) -> Payment:
-        intent, refusal = await harmless(self._read(request.payment_intent)), None
-        if intent.status == "requires_capture":
+        balance, refusal = await harmless(self._balance(request.payment_intent)), None
+        if balance.intent.status == "requires_capture":
             amount = {"amount_to_capture": request.amount} if request.amount else {}
-            intent, refusal = await self._advance(
-                intent, "capture", self._intents.capture_async, amount
-            )
-        return _outcome(_captured(intent, request), refusal)
+            intent, refusal = await self._advance(balance.intent, "capture", amount)
+            balance = await self._read.balance(intent) if refusal else Balance(intent, [], [])
+        return outcome(answers.captured(balance, request), refusal)
 
     async def find_capture(self, request: Capture) -> Answer[Payment]:
-        return _captured(await self._read(request.payment_intent), request)
+        return answers.captured(await self._balance(request.payment_intent), request)
 
     async def cancel(self, payment_intent: str) -> Payment:
-        """Release the hold. It is refused if money was captured and has not all been refunded."""
-        intent, refusal = await harmless(self._read(payment_intent)), None
+        """Release the hold. It is refused if money was captured and has not all gone back."""
+        intent, refusal = await harmless(self._read.intent(payment_intent)), None
         if intent.status == "processing":
             raise NotSent(f"{intent.id} cannot be cancelled while Stripe is processing it.")
         if intent.status not in ("canceled", "succeeded"):
-            intent, refusal = await self._advance(intent, "cancel", self._intents.cancel_async, {})
-        return _outcome(await harmless(self._cancelled(intent)), refusal)
+            intent, refusal = await self._advance(intent, "cancel")
+        balance = await harmless(self._read.balance(intent))
+        answers.require_no_refund_in_the_way(balance)
+        return outcome(answers.cancelled(balance), refusal)
 
     async def find_cancellation(self, payment_intent: str) -> Answer[Payment]:
-        return await self._cancelled(await self._read(payment_intent))
+        return answers.cancelled(await self._balance(payment_intent))
 
     async def refund(self, payment_intent: str, amount: int | None = None) -> Refund:
-        """Give back `amount`, or all that is left."""
-        refunds = await harmless(self._own_refunds(payment_intent))
-        if not refunds:
-            parameters: Any = {"payment_intent": payment_intent, "metadata": _mark()}
+        """Give back `amount`, or all that is left, which may be nothing."""
+        found = await harmless(self._before_refund(payment_intent, whole=amount is None))
+        if not isinstance(found, PaymentIntent):
+            return outcome(found)
+        parameters = self._refund_parameters(found, amount)
+        try:
+            made = await effect(
+                "refund", self._timeout, lambda key: self._api.refunds.create_async(parameters, key)
+            )
+        except Declined:
             if amount is not None:
-                parameters["amount"] = amount
-            refunds = [
-                await effect(
-                    "refund", self._timeout, lambda key: self._refunds.create_async(parameters, key)
-                )
-            ]
-        return _outcome(_refunded(refunds))
+                raise
+            # Someone else may have paid the customer back since the read.
+            found = await harmless(self._before_refund(payment_intent, whole=True))
+            if isinstance(found, PaymentIntent):
+                raise
+            return outcome(found)
+        return outcome(answers.refunded([made]))
 
-    async def find_refund(self, payment_intent: str) -> Answer[Refund]:
-        return _refunded(await self._own_refunds(payment_intent))
+    async def find_refund(self, payment_intent: str, *, whole: bool = False) -> Answer[Refund]:
+        """`whole` is for a refund of all that is left, which others can make needless."""
+        refunds = await self._read.refunds(payment_intent)
+        own = answers.own_refunds(refunds)
+        if whole and all(map(has_failed, own)):
+            balance = await self._read.balance(await self._read.intent(payment_intent), refunds)
+            return answers.nothing_to_refund(balance) or answers.refunded(own)
+        return answers.refunded(own)
+
+    async def _before_refund(self, id: str, *, whole: bool) -> PaymentIntent | Answer[Refund]:
+        """The payment to refund, or the answer that makes a request needless."""
+        refunds = await self._read.refunds(id)
+        if own := answers.own_refunds(refunds):
+            return answers.refunded(own)
+        intent = await self._read.intent(id)
+        if not whole:
+            return intent
+        balance = await self._read.balance(intent, refunds)
+        answers.require_no_refund_in_the_way(balance)
+        return answers.nothing_to_refund(balance) or intent
+
+    def _refund_parameters(self, intent: PaymentIntent, amount: int | None) -> Any:
+        parameters = {**self._refund, "payment_intent": intent.id}
+        parameters["metadata"] = {**self._refund.get("metadata", {}), **_mark()}
+        if amount is not None:
+            parameters["amount"] = amount
+        if field_of(intent, "transfer_data"):
+            # By Stripe's default the platform pays the refund, and the seller keeps the money.
+            reverses = parameters.setdefault("reverse_transfer", True)
+            if reverses and field_of(intent, "application_fee_amount"):
+                parameters.setdefault("refund_application_fee", True)
+        else:
+            parameters.pop("reverse_transfer", None)  # there is no transfer to reverse
+        return parameters
 
     async def _create_intent(self, request: Authorisation) -> PaymentIntent:
-        optional = {"customer": request.customer, "description": request.description}
-        parameters = {
+        method, customer = request.payment_method, request.customer or self._create.get("customer")
+        if self._attach and customer is None:
+            method, customer = await self._attached(method)
+        optional = {"customer": customer, "description": request.description}
+        parameters: Any = {
             **self._create,
             **{name: value for name, value in optional.items() if value is not None},
             "amount": request.amount,
             "currency": request.currency.lower(),
-            "payment_method": request.payment_method,
+            "payment_method": method,
             "capture_method": "manual",
             "metadata": {**self._create.get("metadata", {}), **request.metadata, **_mark()},
         }
-        creating = self._intents.create_async(cast(Any, parameters), keyed("create"))
+        creating = self._api.payment_intents.create_async(parameters, fresh_key("create"))
         return await within(self._timeout, creating)
 
-    async def _read(self, intent: str) -> PaymentIntent:
-        return await within(self._timeout, self._intents.retrieve_async(intent, options=ONE_TRY))
+    async def _attached(self, payment_method: str) -> tuple[str, str]:
+        """The ids of the payment method and its customer. A test token yields a new method."""
+        methods = self._api.payment_methods
+        method = await self._read.retrieve(methods, payment_method)
+        if not field_of(method, "customer"):
+            creating = self._api.customers.create_async(
+                {"metadata": _mark()}, fresh_key("customer")
+            )
+            customer = await within(self._timeout, creating)
+            attaching = methods.attach_async(
+                method.id, {"customer": customer.id}, fresh_key("attach")
+            )
+            try:
+                method = await within(self._timeout, attaching)
+            except stripe.InvalidRequestError:
+                # Another payment may have attached it first.
+                method = await self._read.retrieve(methods, method.id)
+                if not field_of(method, "customer"):
+                    raise
+        return method.id, method.customer
+
+    async def _balance(self, payment_intent: str) -> Balance:
+        return await self._read.balance(await self._read.intent(payment_intent))
 
     async def _advance(
-        self,
-        intent: PaymentIntent,
-        step: str,
-        send: Callable[..., Awaitable[PaymentIntent]],
-        parameters: Mapping[str, Any],
+        self, intent: PaymentIntent, step: str, parameters: Mapping[str, Any] | None = None
     ) -> tuple[PaymentIntent, Declined | None]:
         """A refusal may only mean that an earlier request got there first, so read again."""
+        send = getattr(self._api.payment_intents, f"{step}_async")
         try:
             sent = await effect(step, self._timeout, lambda key: send(intent.id, parameters, key))
         except Declined as refusal:
-            return await harmless(self._read(intent.id)), refusal
+            return await harmless(self._read.intent(intent.id)), refusal
         return sent, None
 
-    async def _cancelled(self, intent: PaymentIntent) -> Answer[Payment]:
-        if intent.status not in ("canceled", "succeeded"):
-            return no_sign_yet()
-        payment = _payment(intent)
-        if intent.status == "succeeded":
-            refunds = await self._all_refunds(intent.id)
-            kept = payment.amount - sum(each.amount for each in refunds if not _has_failed(each))
-            if kept > 0:
-                return Declined(f"{intent.id} was captured, and {kept} of it is not refunded.")
-        return Applied(payment)
 
-    async def _all_refunds(self, intent: str) -> list[stripe.Refund]:
-        """Listed by payment, because search lags and refunds cannot be filtered by metadata."""
-        refunds: list[stripe.Refund] = []
-        parameters: Any = {"payment_intent": intent, "limit": 100}
-        while True:
-            page = await within(self._timeout, self._refunds.list_async(parameters, ONE_TRY))
-            refunds += page.data
-            if not page.has_more:
-                return refunds
-            parameters["starting_after"] = refunds[-1].id
-
-    async def _own_refunds(self, intent: str) -> list[stripe.Refund]:
-        ours, refunds = current_operation().id, await self._all_refunds(intent)
-        return [each for each in refunds if field_of(each.metadata, OPERATION_FIELD) == ours]
-
-
-def _authorised(intent: PaymentIntent) -> Answer[Payment]:
-    match intent.status:
-        case "requires_capture" | "succeeded":
-            return Applied(Payment(intent.id, intent.amount, intent.currency))
-        case "requires_confirmation":
-            return no_sign_yet()
-        case "requires_payment_method" | "canceled":
-            return _decline_of(intent)
-    return Pending()
-
-
-def _captured(intent: PaymentIntent, request: Capture) -> Answer[Payment]:
-    match intent.status:
-        case "succeeded":
-            payment, asked = _payment(intent), request.amount or intent.amount
-            if payment.amount != asked:
-                return NeedsReview(f"{intent.id} was captured for {payment.amount}, not {asked}.")
-            return Applied(payment)
-        case "requires_capture":
-            return no_sign_yet()
-        case "processing":
-            return Pending()
-    return Declined(f"{intent.id} holds nothing to capture: its status is {intent.status}.")
-
-
-def _refunded(refunds: list[stripe.Refund]) -> Answer[Refund]:
-    match refunds:
-        case []:
-            return no_sign_yet()
-        case [refund] if refund.status == "succeeded":
-            return Applied(Refund(refund.id, refund.amount, refund.currency))
-        case [refund] if _has_failed(refund):
-            why = field_of(refund, "failure_reason") or refund.status
-            return NeedsReview(f"{refund.id} did not reach the customer ({why}).")
-        case [_]:
-            return Pending()
-    return NeedsReview(f"Stripe has several refunds for this: {[each.id for each in refunds]}.")
-
-
-def _outcome(answer: Answer[T], refusal: Declined | None = None) -> T:
-    """What a body returns or raises. It stores no review: the status query that follows does."""
-    if isinstance(answer, Applied):
-        return answer.result
-    if isinstance(answer, Declined):
-        raise answer
-    if refusal and isinstance(answer, NotFound):
-        raise refusal
-    raise OutcomeUnknown(f"Stripe has not settled the request: {answer}")
-
-
-def _decline_of(intent: PaymentIntent) -> Declined:
-    if stored := current_operation().checkpoints.get(_DECLINE):
-        return Declined(*stored)
-    error = field_of(intent, "last_payment_error")
-    reason = field_of(error, "message") or f"{intent.id} has the status {intent.status}."
-    return Declined(reason, field_of(error, "decline_code") or field_of(error, "code"))
-
-
-def _payment(intent: PaymentIntent) -> Payment:
-    return Payment(intent.id, field_of(intent, "amount_received") or intent.amount, intent.currency)
-
-
-def _has_failed(refund: stripe.Refund) -> bool:
-    return refund.status in ("failed", "canceled")
+def _stored_decline() -> Declined | None:
+    stored = current_operation().checkpoints.get(_DECLINE)
+    return Declined(*stored) if stored else None
 
 
 def _mark() -> dict[str, str]:

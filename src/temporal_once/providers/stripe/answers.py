@@ -1,0 +1,124 @@
+"""What the objects in Stripe's books say about an operation."""
+
+from typing import Any, TypeVar
+
+import stripe
+from stripe import PaymentIntent
+
+from temporal_once import (
+    Applied,
+    Declined,
+    NeedsReview,
+    NotFound,
+    NotSent,
+    OutcomeUnknown,
+    Pending,
+    current_operation,
+)
+from temporal_once.providers.stripe.calls import field_of, no_sign_yet
+from temporal_once.providers.stripe.models import Capture, Payment, Refund
+from temporal_once.providers.stripe.reading import Balance, amount_taken, has_failed, operation_of
+
+T = TypeVar("T")
+Answer = Applied[T] | Declined | Pending | NotFound | NeedsReview
+
+
+def authorised(intent: PaymentIntent, decline: Declined) -> Answer[Payment]:
+    match intent.status:
+        case "requires_capture" | "succeeded":
+            return Applied(Payment(intent.id, intent.amount, intent.currency))
+        case "requires_confirmation":
+            return no_sign_yet()
+        case "canceled":  # in any other status, a browser with its secret can still make it succeed
+            return decline
+    return Pending()
+
+
+def decline_of(intent: PaymentIntent, charge: Any = None) -> Declined:
+    """Cancelling clears the intent's error. Its failed charge still has it."""
+    error = field_of(intent, "last_payment_error")
+    reason = field_of(error, "message") or field_of(charge, "failure_message")
+    code = field_of(error, "decline_code") or field_of(error, "code")
+    return Declined(
+        reason or f"{intent.id} was cancelled before it was paid.",
+        code or field_of(charge, "failure_code"),
+    )
+
+
+def captured(balance: Balance, request: Capture) -> Answer[Payment]:
+    intent = balance.intent
+    match intent.status:
+        case "succeeded":
+            asked = request.amount or intent.amount
+            if balance.received != asked:
+                return NeedsReview(f"{intent.id} was captured for {balance.received}, not {asked}.")
+            if gone := balance.taken_back_by_others:
+                return NeedsReview(f"{intent.id} was captured, but {gone} of it was taken back.")
+            return Applied(_payment(intent))
+        case "requires_capture":
+            return no_sign_yet()
+        case "processing":
+            return Pending()
+    return Declined(f"{intent.id} holds nothing to capture: its status is {intent.status}.")
+
+
+def cancelled(balance: Balance) -> Answer[Payment]:
+    intent = balance.intent
+    if intent.status not in ("canceled", "succeeded"):
+        return NotFound()
+    if (kept := balance.paid - balance.refunding) > 0:
+        return Declined(f"{intent.id} was captured, and {kept} of it is not refunded.")
+    return NotFound() if balance.paid > 0 else Applied(_payment(intent))
+
+
+def own_refunds(refunds: list[stripe.Refund]) -> list[stripe.Refund]:
+    ours = current_operation().id
+    return [each for each in refunds if operation_of(each) == ours]
+
+
+def refunded(own: list[stripe.Refund]) -> Answer[Refund]:
+    match own:
+        case []:
+            return no_sign_yet()
+        case [refund] if refund.status == "succeeded":
+            return Applied(Refund(refund.id, refund.amount, refund.currency))
+        case [refund] if has_failed(refund):
+            why = field_of(refund, "failure_reason") or refund.status
+            return NeedsReview(f"{refund.id} did not reach the customer ({why}).")
+        case [_]:
+            return Pending()
+    return NeedsReview(f"Stripe has several refunds for this: {[each.id for each in own]}.")
+
+
+def nothing_to_refund(balance: Balance) -> Applied[Refund] | None:
+    """The customer is owed nothing. Its id is of what paid them back, and its amount is zero."""
+    intent = balance.intent
+    if balance.paid > 0 or intent.status not in (
+        "succeeded",
+        "canceled",
+        "requires_payment_method",
+    ):
+        return None
+    id = balance.returns[0].id if balance.returns else intent.id
+    return Applied(Refund(id, 0, intent.currency))
+
+
+def require_no_refund_in_the_way(balance: Balance) -> None:
+    """A refund that is under way may fail, and the customer would then be owed the money."""
+    if 0 < balance.paid <= balance.refunding:
+        raise NotSent(f"All that is left of {balance.intent.id} is in a refund that is pending.")
+
+
+def outcome(answer: Answer[T], refusal: Declined | None = None) -> T:
+    """What a body returns or raises. It stores no review: the status query that follows does."""
+    if isinstance(answer, Applied):
+        return answer.result
+    if isinstance(answer, Declined):
+        raise answer
+    if refusal and isinstance(answer, NotFound):
+        raise refusal
+    raise OutcomeUnknown(f"Stripe has not settled the request: {answer}")
+
+
+def _payment(intent: PaymentIntent) -> Payment:
+    return Payment(intent.id, amount_taken(intent), intent.currency)
