@@ -200,6 +200,16 @@ async def test_a_failed_authentication_is_declined_only_once_it_cannot_be_passed
     assert [intent["status"] for intent in await books.all("payment_intents")] == ["canceled"]
 
 
+async def test_cancel_ends_an_authentication_that_the_customer_abandoned(rig, books):
+    await challenged(rig, books)
+
+    with pytest.raises(NothingToUndo):
+        await rig.attempt(rig.stripe.cancel, KEY, patience=20)
+
+    assert [intent["status"] for intent in await books.all("payment_intents")] == ["canceled"]
+    assert await rig.reviews() == []
+
+
 async def test_a_failed_intent_that_was_not_cancelled_can_still_succeed(rig, proxy, books):
     request, authenticate = await challenged(rig, books)
     await authenticate("true")

@@ -97,14 +97,18 @@ class StripeGateway:
         return outcome(answers.authorised(intent, _stored_decline() or answers.decline_of(intent)))
 
     async def find_authorisation(self) -> Answer[Payment]:
-        """It cancels an intent that has failed, since only that makes "declined" final."""
+        """It cancels an intent that has failed, since only that makes "declined" final.
+
+        It also cancels one that an undo waits for, as a customer may never come back to it.
+        """
         operation = current_operation()
         if _INTENT not in operation.checkpoints:
             return NotFound()
         intent = await self._read.intent(operation.checkpoints[_INTENT])
         charge = await self._read.charge(intent) if intent.status == "canceled" else None
         decline = _stored_decline() or answers.decline_of(intent, charge)
-        if intent.status == "requires_payment_method":
+        is_waiting = intent.status in ("requires_action", "requires_confirmation")
+        if intent.status == "requires_payment_method" or (is_waiting and operation.undo_requested):
             intent, _ = await self._advance(intent, "cancel")
         return answers.authorised(intent, decline)
 
