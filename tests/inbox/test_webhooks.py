@@ -227,3 +227,20 @@ async def test_with_the_store_down_the_provider_is_told_to_retry():
             await asyncio.to_thread(cluster.start)
             assert (await post(app, GOOD)).json()["received"][0]["decision"] == decision
         await inbox.close()
+
+
+async def test_a_parse_that_returns_no_list_loses_nothing(sqlite_url):
+    async with Inbox(sqlite_url, sources=[trusting()]) as inbox:
+        reply = await post(WebhookReceiver(inbox), GOOD)
+
+        assert (reply.status_code, "a list of events" in reply.text) == (400, True)
+        assert [await inbox.data(kept) for kept in await inbox.log()] == [{"item": GOOD.decode()}]
+
+
+async def test_a_parse_that_times_out_needs_only_a_resend(sqlite_url):
+    def parse(body, headers):
+        raise TimeoutError
+
+    async with Inbox(sqlite_url, sources=[trusting(parse)]) as inbox:
+        assert (await post(WebhookReceiver(inbox), GOOD)).status_code == 503
+        assert await inbox.log() == []

@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from temporal_once._bulkhead import Bulkhead
+from temporal_once._bulkhead import Bulkhead, TooManyHungQueries
 from temporal_once._rules.notifications import Reason
 from temporal_once.errors import ConfigurationError, StoreUnavailable
 from temporal_once.inbox.api import Inbox
@@ -173,6 +173,8 @@ class WebhookReceiver:
         items: list[object] = []
         try:
             parsed: Iterable[object] = await self._call(source, parse, webhook)
+            if isinstance(parsed, Mapping | str | bytes):
+                raise InvalidEvent("parse= must return a list of events, even for one.")
             if isinstance(parsed, list):
                 items = parsed
             else:  # a generator does its work now, and what it yields before it fails is kept
@@ -180,6 +182,9 @@ class WebhookReceiver:
                 await bulkhead.call(items.extend, parsed, timeout=_SECONDS_FOR_A_FUNCTION)
         except BadSignature:
             raise
+        except (TimeoutError, TooManyHungQueries):  # no fault of the body's
+            logger.error("The parse= function of source %r is not returning.", source.name)
+            raise HTTPException(503, "The body could not be read in time. Send it again.") from None
         except Exception as error:
             # Kept, in case the provider gives up, and refused, so that a mended `parse` gets it.
             failure = source.failure("parse", error)
