@@ -17,7 +17,7 @@ def main(arguments=None):
     parser.add_argument(
         "--past-limit",
         action="store_true",
-        help="freeze senders for longer than absent_after: any harm must then open a review",
+        help="let requests land later than absent_after: harm must then open a review",
     )
     parser.add_argument("--trace", action="store_true", help="print each schedule's events")
     options = parser.parse_args(arguments)
@@ -66,13 +66,20 @@ class Tally:
         self.endings[history.states.get(CHARGE, "no record")] += 1
         harmed = any(checks.harms(history))
         alarmed = any(checks.alarmed(history, operation) for operation in (CHARGE, REFUND))
+        # A look-up that reports several matches has asked for its review.
+        is_needless = alarmed and not (harmed or history.faults["look-up ambiguous"])
         self.outcomes.update(
             {
                 "charges applied": len(history.effects(CHARGE)),
                 "refunds applied": len(history.effects(REFUND)),
                 "schedules with a doubt": any(c.state == "in_doubt" for c in history.commits),
                 "schedules with a second or denied effect": harmed,
-                "schedules with a review of one that did not happen": alarmed and not harmed,
+                "of those, one that no status query can reveal": any(
+                    checks.is_hidden(history, harm) and not checks.alarmed(history, harm.operation)
+                    for harm in checks.harms(history)
+                ),
+                "of those, after a blind restore": harmed and checks.is_blind(history),
+                "schedules with a review of one that did not happen": is_needless,
             }
         )
 

@@ -52,7 +52,7 @@ def _declare(name, provider, threads, review_after, model, undoes):
         return await_only(_perform(name, provider, request))
 
     async def query(request: model):
-        return await _look_up(provider, request)
+        return await _look_up(request)
 
     declared = guarded(
         key="order",
@@ -85,7 +85,8 @@ async def _perform(name, provider, request):
         worker.unsent -= 1
     reply = worker.create_future()
     target = operation.original.result if name == REFUND else None
-    sent = Sent(name, reference, target, attempt.workflow_id, request.order, request.account)
+    caller = attempt.workflow_id
+    sent = Sent(name, reference, target, caller, request.order, request.account, operation.id)
     worker.call_soon(world.provider.send, sent, reply)
     state, id = await reply
     if world.chance.random() < 0.5:  # else the thread had shielded its last lines
@@ -97,11 +98,13 @@ async def _perform(name, provider, request):
     return id
 
 
-async def _look_up(provider, request):
+async def _look_up(request):
     worker, operation = asyncio.get_running_loop(), current_operation()
-    reference = operation.checkpoints.get("intent") if provider.two_steps else operation.id
+    reference = operation.checkpoints.get("intent", operation.id)
     reply = worker.create_future()
-    worker.world.provider.look_up(reference, request.account, reply)
+    # On the main account, the key is all that the query needs.
+    is_on_main = worker.world.plan.account == MAIN_ACCOUNT
+    worker.world.provider.look_up(reference, None if is_on_main else request.account, reply)
     match await reply:
         case "applied", id:
             return Applied(id)

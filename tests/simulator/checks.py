@@ -1,5 +1,6 @@
 """The guarantee, judged by the provider's ledger. Nothing here imports the library."""
 
+import math
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ class Broken(StrEnum):
     STALE_SUCCESS = "a success was replayed after its undo"
     UNSETTLED = "something waits for ever, unseen or without need"
     UNREPORTED = "harm past the limit opened no review"
+    ABANDONED = "an effect stands that nobody was told of"
+    GAP_UNSEEN = "commits were lost, and no review says so"
+    FALSE_GAP = "a gap was reported although nothing was lost"
     CRASHED = "the library raised an error of no known kind"
 
 
@@ -33,21 +37,70 @@ class Violation(NamedTuple):
 
 
 def violations(history):
-    found = [
-        *(miss for miss in _near_misses(history) if miss.operation not in history.overran),
-        *_misled(history),
+    always = [
         *_altered(history),
-        *_invented(history),
-        *_stale_successes(history),
+        *_gaps(history),
         *unsettled(history),
         *(Violation(Broken.CRASHED, "", error) for error in history.errors),
     ]
+    if is_blind(history):
+        return always
+    late = history.overran | history.landed_late
+    found = [
+        *always,
+        *(miss for miss in _near_misses(history) if miss.operation not in late),
+        *(miss for miss in _misled(history) if miss.operation not in late),
+        *_invented(history),
+        *_stale_successes(history),
+        *_abandoned(history),
+    ]
     for harm in harms(history):
-        if harm.operation not in history.overran:
+        if harm.operation not in late:
             found.append(harm)
-        elif not alarmed(history, harm.operation):
+        elif not (alarmed(history, harm.operation) or is_hidden(history, harm)):
             found.append(harm._replace(broken=Broken.UNREPORTED, detail=harm.broken.value))
     return found
+
+
+def is_blind(history):
+    """After such a restore, the review of the gap is all that is promised."""
+    restore = history.restore
+    if restore and len(_lost_reopenings(history)) > 1:
+        return True
+    return bool(restore) and not (restore.is_witnessed and history.plan.provider.absent_after)
+
+
+def _lost_reopenings(history):
+    return [c for c in history.commits if c.event == "reopened" and history.is_lost(c.at)]
+
+
+def is_hidden(history, harm):
+    """Its sender cannot tell of it, and the status query shows nothing that is not stored."""
+    if harm.operation not in history.landed_late:
+        return False
+    if not history.plan.provider.looks_up:
+        return True
+    shown = history.revealed & {effect.id for effect in history.effects(harm.operation)}
+    return shown <= {history.results.get(harm.operation)}
+
+
+def _gaps(history):
+    restore, is_reported = history.restore, history.gap_reported_at is not None
+    if is_reported and not restore:
+        yield Violation(Broken.FALSE_GAP, "", f"at {history.gap_reported_at:.3f}")
+    if restore and (restore.is_witnessed or restore.is_knowable) and not is_reported:
+        yield Violation(Broken.GAP_UNSEEN, "", f"back to {restore.back_to:.3f}")
+
+
+def _abandoned(history):
+    """A result that was on its way to a terminated workflow is left to the scan of closures."""
+    reviewed = {commit.operation for commit in history.commits if commit.reviews}
+    told = {report.operation for report in history.reports if report.error is None}
+    if history.terminated:
+        told |= {c.operation for c in history.commits if c.event in ("succeeded", "collected")}
+    for operation, state in history.states.items():
+        if state == "succeeded" and operation not in told | reviewed:
+            yield Violation(Broken.ABANDONED, operation, "no call returned it")
 
 
 def harms(history):
@@ -59,8 +112,13 @@ def harms(history):
         reopenings = [
             c.at for c in history.commits if c.operation == operation and c.event == "reopened"
         ]
+        lost_voids = [
+            c for c in history.commits if c.state in NOT_APPLIED and history.is_lost(c.at)
+        ]
         for effect in effects:
             for at, denial in _denials(history, operation):
+                if lost_voids and at <= history.restore.at:
+                    continue  # they leave no trace at the provider
                 if not any(at <= reopened <= effect.sent_at for reopened in reopenings):
                     yield Violation(Broken.DENIED, operation, f"{effect.id}: {denial} at {at:.3f}")
                     break
@@ -68,7 +126,7 @@ def harms(history):
 
 def _near_misses(history):
     """Only luck keeps these from being a second effect."""
-    for commit in history.commits:
+    for commit in _final_commits(history):
         if commit.state == "open":
             for effect in history.effects(commit.operation):
                 if effect.sent_at < commit.at:
@@ -84,8 +142,14 @@ def alarmed(history, operation):
     return any(kind in ALARMS for kind in opened)
 
 
+def _final_commits(history):
+    """Where a reopening was lost, records speak of the attempt before it until a call comes."""
+    behind = history.restore.at if _lost_reopenings(history) else math.inf
+    return [commit for commit in history.commits if commit.at < behind]
+
+
 def _denials(history, operation):
-    for commit in history.commits:
+    for commit in _final_commits(history):
         if commit.operation == operation and commit.state in NOT_APPLIED:
             yield commit.at, commit.state
     for report in history.reports:
@@ -97,7 +161,7 @@ def _denials(history, operation):
 def _misled(history):
     for effect in history.effects(CHARGE) + history.effects(REFUND):
         error = history.failed_calls.get(effect.request.workflow)
-        if error not in (None, "Undone") and effect.operation not in history.overran:
+        if error not in (None, "Undone"):
             yield Violation(Broken.MISLED, effect.operation, f"{effect.id}: {error}")
 
 
@@ -131,7 +195,8 @@ def _stale_successes(history):
 def unsettled(history):
     """A review excuses the wait only where asking the provider cannot end it."""
     provable = history.plan.provider.absent_after is not None
-    misled = history.faults["look-up ambiguous"] or history.overran
+    misled = history.faults["look-up ambiguous"] or history.overran or history.landed_late
+    misled = misled or history.restore  # the status query needs a request that may be lost
     reviewed = {operation for operation, _ in history.open_reviews}
     with_a_person = set()
     for operation, state in history.states.items():
@@ -139,12 +204,15 @@ def unsettled(history):
             continue
         if state == "undoing":
             needs_a_person = history.states.get(REFUND) != "succeeded"
+        elif state == "open":  # an undo that waits for its original
+            needs_a_person = bool(history.restore) and history.states.get(CHARGE) == "in_doubt"
         else:
             needs_a_person = state == "in_doubt" and (misled or not provable)
         if not (needs_a_person and operation in reviewed):
             yield Violation(Broken.UNSETTLED, operation, f"is still {state}")
         elif state == "in_doubt":
             with_a_person.add(operation)
+    with_a_person |= {operation for operation, kind in history.open_reviews if kind == "unverified"}
     for operation in history.waiting:
         if not with_a_person & {operation, CHARGE}:
             yield Violation(Broken.UNSETTLED, operation, "its workflow still waits")

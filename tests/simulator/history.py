@@ -18,6 +18,7 @@ class Sent(NamedTuple):
     workflow: str
     order: str
     account: str
+    label: str  # the operation's id, which is also the reference where there is one step
 
 
 @dataclass
@@ -56,6 +57,14 @@ class Commit:
 
 
 @dataclass
+class Restore:
+    at: float
+    back_to: float
+    is_witnessed: bool  # each worker, and Temporal, knew of a commit that was lost
+    is_knowable: bool = False  # a worker that knew of one has lived to the end
+
+
+@dataclass
 class History:
     seed: int
     plan: Plan
@@ -65,16 +74,25 @@ class History:
     failed_calls: dict[str, str] = field(default_factory=dict)  # each workflow's type of error
     commits: list[Commit] = field(default_factory=list)
     overran: set[str] = field(default_factory=set)  # operations with a body frozen past the limit
+    landed_late: set[str] = field(default_factory=set)  # and with a request that nobody tells of
+    terminated: dict[str, float] = field(default_factory=dict)  # when, by workflow
+    restore: Restore | None = None
+    gap_reported_at: float | None = None
     faults: Counter[str] = field(default_factory=Counter)
     trace: list[tuple] = field(default_factory=list)
     # At the end:
     states: dict[str, str] = field(default_factory=dict)
+    results: dict[str, str] = field(default_factory=dict)
     open_reviews: set[tuple[str, str]] = field(default_factory=set)
     waiting: list[str] = field(default_factory=list)  # the operation of each unfinished workflow
+    revealed: set[str] = field(default_factory=set)  # the effects that a status query would show
     errors: list[str] = field(default_factory=list)
 
     def effects(self, operation):
         return [e for e in self.ledger if e.operation == operation and e.state == "applied"]
+
+    def is_lost(self, at):
+        return bool(self.restore) and self.restore.back_to <= at <= self.restore.at
 
     def told(self):
         lines = (f"{at:9.3f}  {' '.join(map(str, words))}" for at, *words in self.trace)

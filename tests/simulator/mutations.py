@@ -2,23 +2,27 @@
 
 import math
 from collections.abc import Callable
+from random import Random
 from typing import NamedTuple
 from unittest import mock
 
 from msgspec.structs import replace
 
 from temporal_once import InvalidRequest, NothingToUndo, StoreUnavailable
-from temporal_once._guard import payloads
+from temporal_once._guard import monitor, payloads
 from temporal_once._guard.body import Body
 from temporal_once._guard.current import NO_CHECKPOINTS
+from temporal_once._guard.gaps import Verification
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.sender import Sender
-from temporal_once._rules import callers, closing, decisions, proof, sending
+from temporal_once._rules import callers, closing, decisions, gaps, proof, rechecks, sending
 from temporal_once._rules.proof import Answer, AnswerKind
 from temporal_once._rules.sending import OutcomeKind
 from temporal_once._rules.states import APPLIED, State
+from temporal_once._store.memory import MemoryStore
 from temporal_once.workflow import interceptor, settling
 from tests.simulator.checks import Broken
+from tests.simulator.plan import Plan
 
 HARM = (Broken.DOUBLED, Broken.DENIED, Broken.CLEARED)
 MUTATIONS = {}
@@ -30,6 +34,10 @@ class Mutation(NamedTuple):
     broken: Callable  # takes the real function, then its arguments
     caught_as: tuple[Broken, ...]
     past_limit: bool
+    needs: Callable  # what a plan must have, for the rule to matter
+
+    def seeds(self):
+        return (s for s in range(50_000) if self.needs(Plan.draw(Random(s), self.past_limit)))
 
     def applied(self):
         real = getattr(self.owner, self.attribute)
@@ -38,9 +46,11 @@ class Mutation(NamedTuple):
         )
 
 
-def breaks(owner, attribute, caught_as=HARM, past_limit=False):
+def breaks(owner, attribute, caught_as=HARM, past_limit=False, needs=lambda plan: True):
     def register(broken):
-        MUTATIONS[broken.__name__] = Mutation(owner, attribute, broken, caught_as, past_limit)
+        MUTATIONS[broken.__name__] = Mutation(
+            owner, attribute, broken, caught_as, past_limit, needs
+        )
         return broken
 
     return register
@@ -246,3 +256,65 @@ def success_replays_after_its_undo(real, guard, operation, record):
     if record.state in APPLIED:
         record = replace(record, state=State.SUCCEEDED)
     return real(guard, operation, record)
+
+
+# Lost commits.
+
+
+def _can_recover(plan):
+    return plan.restored_at and plan.provider.absent_after
+
+
+@breaks(MemoryStore, "lacks", caught_as=(Broken.GAP_UNSEEN,))
+async def lost_witness_goes_unnoticed(real, store, witness):
+    return False
+
+
+@breaks(monitor, "_is_lost", caught_as=(Broken.FALSE_GAP,))
+def any_change_counts_as_a_loss(real, commit, found):
+    return found is None or found.revision != commit.record.revision
+
+
+@breaks(Verification, "_look_for_send", needs=_can_recover)
+async def missing_record_is_believed_after_a_gap(real, verification, record):
+    return True
+
+
+@breaks(Verification, "_look_for_undo", caught_as=(Broken.STALE_SUCCESS,), needs=_can_recover)
+async def old_success_is_believed_after_a_gap(real, verification, record):
+    return True
+
+
+@breaks(
+    gaps, "may_have_been_sent", needs=lambda p: _can_recover(p) and "connection refused" in p.rates
+)
+def sweeper_voids_what_was_sent_in_a_gap(real, *args):
+    return False
+
+
+# Second looks.
+
+
+@breaks(rechecks, "apply_recheck", caught_as=(Broken.UNREPORTED,), past_limit=True)
+def absence_is_never_checked_again(real, *args, **named):
+    return None
+
+
+@breaks(
+    rechecks,
+    "uncollected",
+    caught_as=(Broken.ABANDONED,),
+    needs=lambda p: p.charges == 1 and not p.refunds and "workflow terminated" in p.rates,
+)
+def uncollected_effect_opens_no_review(real, *args):
+    return None
+
+
+# Clocks.
+
+
+@breaks(
+    monitor, "with_safe_times", needs=lambda p: p.provider.absent_after and "clock steps" in p.rates
+)
+def step_of_the_clock_counts_as_time(real, record, policy, status):
+    return real(record, policy, replace(status, clock_stepped_at=None))

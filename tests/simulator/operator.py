@@ -8,10 +8,14 @@ from temporalio.converter import DataConverter
 from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
 from temporal_once._rules import decisions
 from temporal_once._rules.keys import generation_id
+from temporal_once._rules.reviews import ReviewKind
 from temporal_once._rules.states import REFUSED, UNANSWERED, State
+from temporal_once._rules.trust import with_safe_times
 from temporal_once.errors import DecisionRefused
-from tests.simulator.plan import ABSENT_AFTER
+from tests.simulator.history import REFUND
+from tests.simulator.plan import ABSENT_AFTER, LEASE
 
+_GAP_PATIENCE = LEASE + ABSENT_AFTER
 _SIGNATURE = decisions.sign("operator", "looked at the provider's dashboard")
 
 
@@ -40,6 +44,9 @@ class Operator:
     async def _decide(self, record):
         world = self._world
         policy = world.operations[record.name].policy
+        if self._database.is_misleading:
+            return None
+        record = with_safe_times(record, policy, await self._database.status())
         kinds = [kind for id, kind in self._database.open_reviews if id == record.id]
         if not kinds:
             if record.state in REFUSED and self._reopenings and world.chance.random() < 0.5:
@@ -47,6 +54,8 @@ class Operator:
                 return decisions.reopened(record, policy)
             return None
         kind = world.chance.choice(kinds)
+        if kind is ReviewKind.UNVERIFIED:
+            return self._look_for_what_was_lost(record, policy)
         if record.state is State.UNDOING:
             undo = await self._database.read(record.undo)
             if undo and (await self._dashboard(undo))[0] == "applied":
@@ -63,8 +72,17 @@ class Operator:
             return None
         return decisions.not_applied(record, policy, kind)
 
+    def _look_for_what_was_lost(self, record, policy):
+        world, kind = self._world, ReviewKind.UNVERIFIED
+        if world.provider.unfinished or world.now < world.history.gap_reported_at + _GAP_PATIENCE:
+            return None
+        if record.state is State.SUCCEEDED and world.history.effects(REFUND):
+            return decisions.applied(record, policy, kind, None)
+        if record.state is not State.SUCCEEDED and world.history.effects(record.name):
+            return None
+        return decisions.acknowledged(record, policy, kind)
+
     async def _dashboard(self, record):
         reference = generation_id(record.id, record.generation)
-        if self._world.plan.provider.two_steps:
-            reference = (await self._payloads.checkpoints(record)).get("intent")
+        reference = (await self._payloads.checkpoints(record)).get("intent", reference)
         return self._world.provider.shows(reference)

@@ -63,6 +63,8 @@ SYSTEM_FAULTS = {
     "workflow terminated": 0.6,
     "call cancelled": 0.6,
     "deploy": 0.8,
+    "clock steps": 0.3,
+    "failover": 0.3,
 }
 
 
@@ -79,7 +81,8 @@ class Plan:
     charges: int  # workflows that ask for the one charge, as duplicates and resets do
     refunds: int
     operator_until: float
-    past_limit: bool  # a body may be frozen for longer than `absent_after` allows
+    past_limit: bool  # a request may land later than `absent_after` allows
+    restored_at: float | None
 
     @classmethod
     def draw(cls, chance, past_limit):
@@ -92,8 +95,12 @@ class Plan:
             if chance.random() < share
         }
         if past_limit:
-            rates["freeze past the limit"] = chance.uniform(0.3, 0.9)
-        storm = chance.choice((8, 20, 45))
+            fault = chance.choice(("freeze past the limit", "request lands late"))
+            rates[fault] = chance.uniform(0.3, 0.9)
+        storm, restored_at = chance.choice((8, 20, 45)), None
+        if not past_limit and chance.random() < 0.3:
+            restored_at = chance.uniform(2, 45)
+            storm = restored_at + chance.uniform(0, 10)
         return cls(
             provider=chance.choice(PROVIDERS),
             threads=chance.random() < 0.25,
@@ -107,4 +114,5 @@ class Plan:
             refunds=chance.choice((0, 0, 1, 2)),
             operator_until=chance.choice((0, storm, storm + TIME_TO_SETTLE)),
             past_limit=past_limit,
+            restored_at=restored_at,
         )

@@ -2,7 +2,7 @@
 
 from tests.simulator.history import Entry
 from tests.simulator.loop import answer
-from tests.simulator.plan import ABSENT_AFTER, LAG, TRANSIT
+from tests.simulator.plan import ABSENT_AFTER, LAG, TRANSIT, WINDOW
 
 
 class Provider:
@@ -18,8 +18,16 @@ class Provider:
         operation, reference = request.operation, request.reference
         world.history.departures.append((world.now, operation))
         world.log("request:", operation, reference[:8], "leaves")
+        world.after(world.up_to(LAG), world.tempt_the_clock)
         if world.strikes("request lost"):
             world.after(world.up_to(TRANSIT), answer, reply, TimeoutError())
+            return
+        if world.strikes("request lands late"):
+            world.history.landed_late.add(operation)
+            world.after(world.up_to(TRANSIT), answer, reply, TimeoutError())
+            self.unfinished += 1
+            delay = ABSENT_AFTER + world.chance.uniform(0, 1.5 * WINDOW)
+            world.after(delay, self._land, request, world.now, 0, None)
             return
         straggles = world.strikes("request straggles")
         delayed = straggles or world.strikes("request delayed")
@@ -67,9 +75,10 @@ class Provider:
         self._world.log("provider:", entry.id, entry.state)
 
     def shows(self, reference, account=None):
-        """One match, as most look-ups give: a second effect does not give itself away here."""
+        """The latest match, as most look-ups give. Either id finds a request of two steps."""
         now = self._world.now
-        seen = [e for e in self._ledger if e.reference == reference and e.visible_at <= now]
+        known = (e for e in reversed(self._ledger) if e.visible_at <= now)
+        seen = [e for e in known if reference in (e.reference, e.request.label)]
         seen = [e for e in seen if account in (None, e.request.account)]
         entry = min(
             seen, key=lambda e: ("applied", "pending", "declined").index(e.state), default=0

@@ -1,4 +1,8 @@
-"""A worker's connection to the one `MemoryStore`: slow, cut off, or losing acknowledgements."""
+"""The one `MemoryStore`, which can be restored, and each worker's unreliable connection to it."""
+
+from functools import partial
+
+from msgspec.structs import replace
 
 from temporal_once import StoreUnavailable
 from temporal_once._store.memory import MemoryStore
@@ -11,11 +15,62 @@ _EPOCH = 50_000.0
 
 class Database(MemoryStore):
     def __init__(self, world):
-        super().__init__(lambda: world.now + _EPOCH)
+        super().__init__(lambda: world.now + _EPOCH + self._clock_error)
         self._world = world
+        self.known = replace(self.known, scope="")
+        self._clock_error = -_EPOCH  # so that the activities have long been guarded
+        at_once(super().declare([guarded.definition for guarded in world.operations.values()]))
+        self._clock_error = self._known_clock_error = 0.0
+        self._backups = []  # one from before each commit
+        self.is_misleading = False  # until a worker notices the last step or restore
+
+    def step_clock(self, seconds):
+        self._world.log("store: its clock steps by", round(seconds, 3))
+        self._clock_error += seconds
+        self.is_misleading = True
+
+    def fail_over(self, commits_lost):
+        """Returns when the first lost commit was made, if any was lost."""
+        self.epoch += 1
+        if not (lost := self._backups[len(self._backups) - commits_lost :]):
+            return None
+        made_at, self.records, self.open_reviews, self.witnesses, self.known = lost[0]
+        self._world.log("store: is back at", round(made_at, 3))
+        self.is_misleading = True
+        return made_at
+
+    @property
+    def commits(self):
+        return len(self._backups)
+
+    def _back_up(self):
+        contents = dict(self.records), dict(self.open_reviews), list(self.witnesses), self.known
+        self._backups.append((self._world.now, *contents))
+
+    async def declare(self, declared):
+        # As the SQL store does, it compares its clock with that of a worker that starts.
+        if declared and self._clock_error != self._known_clock_error:
+            await self.report_clock_step(self._world.now + _EPOCH + self._known_clock_error)
+        return await super().declare(declared)
+
+    async def report_clock_step(self, left_off_at):
+        self._known_clock_error, self.is_misleading = self._clock_error, False
+        await super().report_clock_step(left_off_at)
+
+    async def report_gap(self, committed_at, summary):
+        self._world.log("store: a gap is reported")
+        self._world.history.gap_reported_at = self._world.now
+        self.is_misleading = False
+        await super().report_gap(committed_at, summary)
+
+    async def add_witness(self):
+        self._back_up()
+        return await super().add_witness()
 
     async def write(self, change):
+        self._back_up()
         if not await super().write(change):
+            del self._backups[-1]
             return False
         world, record = self._world, change.record
         reviews = tuple(review.kind.value for review in change.opens)
@@ -39,15 +94,14 @@ class Connection:
         self._database = world.database
         self._down_until = 0.0
         self.declare, self.blob = world.database.declare, world.database.blob
+        for name in ("read", "note", "status", "lacks"):
+            setattr(self, name, partial(self._call, getattr(world.database, name)))
+        for name in ("write", "add_witness", "report_gap", "report_clock_step"):
+            setattr(self, name, partial(self._call, getattr(world.database, name), writes=True))
 
-    def read(self, id):
-        return self._call(self._database.read, id)
-
-    def write(self, change):
-        return self._call(self._database.write, change, writes=True)
-
-    async def note(self, record, event, detail):
-        await self._call(self._database.note, record, event, detail)
+    @property
+    def epoch(self):
+        return self._database.epoch
 
     def _call(self, method, *args, writes=False):
         world, reply = self._world, self._worker.create_future()
@@ -67,7 +121,7 @@ class Connection:
         if writes:
             if world.strikes("acknowledgement lost"):
                 outcome = StoreUnavailable("the connection broke")
-            elif world.strikes("write repeated"):
+            elif outcome is True and world.strikes("write repeated"):
                 outcome = False
             self._worker.tempt_fate()
         world.after(self._latency(), answer, reply, outcome)

@@ -19,7 +19,7 @@ from temporal_once.workflow import execute, interceptor
 from temporal_once.workflow.protocol import Terms
 from tests.simulator.activities import ORDER
 from tests.simulator.loop import answer
-from tests.simulator.plan import ABSENT_AFTER
+from tests.simulator.plan import ABSENT_AFTER, SWEEP_EVERY
 from tests.simulator.worker import Attempt
 
 _CONVERTER = DataConverter.default.payload_converter
@@ -33,6 +33,7 @@ class Temporal:
         self._world = world
         self._watchers = defaultdict(dict)
         self.workflows = {}
+        self.witness = None
 
     def start(self, operation):
         id = f"{operation}-workflow-{len(self.workflows) + 1}"
@@ -42,6 +43,11 @@ class Temporal:
         gone = self.workflows[workflow_id].task.done()
         await asyncio.sleep(self._world.moment())
         return gone
+
+    async def has_left(self, record):
+        closed_at = self.workflows[record.workflow_id].closed_at
+        await asyncio.sleep(self._world.moment())
+        return closed_at is not None and self._world.now - closed_at > SWEEP_EVERY
 
     async def watch(self, record, namespace, workflow_id):
         if self._world.database.records[record.id].revision != record.revision:
@@ -67,10 +73,15 @@ class Workflow:
         self._is_terminated = False
         self._activities = []
         self.task = world.outside.create_task(self._run())
+        self.closed_at = None
+        self.task.add_done_callback(lambda _: setattr(self, "closed_at", world.now))
         if world.strikes("workflow terminated"):
             world.after(world.chance.uniform(0, 2 * ABSENT_AFTER), self._terminate)
 
     def _terminate(self):
+        if not self.task.done():
+            self._world.log(self._id, "is terminated")
+            self._world.history.terminated[self._id] = self._world.now
         self._is_terminated = True
         for task in (self.task, *self._activities):
             task.cancel()

@@ -1,3 +1,5 @@
+from itertools import islice
+
 import pytest
 
 from tests.simulator import checks
@@ -20,11 +22,12 @@ def test_the_guarantee_holds_within_the_limit():
     tally = tally_without_violations(1000)
 
     assert set(tally.providers) == {provider.name for provider in PROVIDERS}
-    assert set(tally.faults) == {*REQUEST_FAULTS, *SYSTEM_FAULTS}
+    assert set(tally.faults) == {*REQUEST_FAULTS, *SYSTEM_FAULTS, "restore"}
     assert set(tally.events) >= {
         *("resent", "checkpoint", "lease_expired", "late_succeeded", "voided", "undone"),
         *("found_applied", "found_absent", "found_pending", "found_declined"),
         *("resolved_applied", "resolved_not_applied", "reopened"),
+        *("suspected", "verified", "collected"),
     }
 
 
@@ -49,7 +52,7 @@ def test_a_broken_rule_is_caught(name):
         return any(found.broken in mutation.caught_as for found in checks.violations(history))
 
     with mutation.applied():
-        schedules = simulate(range(10_000), past_limit=mutation.past_limit)
+        schedules = simulate(islice(mutation.seeds(), 10_000), past_limit=mutation.past_limit)
         caught = next(filter(is_caught, schedules), None)
 
     assert caught, "no schedule noticed"

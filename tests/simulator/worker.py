@@ -1,6 +1,7 @@
 """A worker process with a real guard, and the attempts that it runs."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 
@@ -10,6 +11,7 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.testing import ActivityEnvironment
 
+from temporal_once import StoreUnavailable
 from temporal_once._guard.call import Call, Replay
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.metrics import Metrics
@@ -20,7 +22,7 @@ from temporal_once._worker.status import status_activity_for
 from temporal_once.workflow.protocol import Verdict
 from tests.simulator.activities import current_attempt, operations_for
 from tests.simulator.history import Report
-from tests.simulator.loop import Process, at_once
+from tests.simulator.loop import Process
 from tests.simulator.plan import ABSENT_AFTER, LEASE, STALL, WINDOW
 from tests.simulator.store import Connection
 
@@ -35,6 +37,7 @@ class Worker(Process):
         self.world = world
         self.name = name
         self.unsent = 0  # bodies that have started and have yet to send
+        self.last_claim = None  # when an attempt began whose body it has run
         self._must_survive = False
         self.operations = world.operations
         self.guard = Guard(
@@ -44,12 +47,28 @@ class Worker(Process):
             metrics=_METRICS,
             chance=world.chance,
         )
-        self.call_soon(lambda: at_once(self.guard.declare(list(world.operations.values()))))
+        self.is_started = False
+        self.create_task(self._start())
+
+    async def _start(self):
+        if witness := self.world.temporal.witness:
+            self.guard.runtime.monitor.remember(witness)
+        while not self.is_started:
+            with suppress(StoreUnavailable):
+                await self.guard.declare(list(self.operations.values()))
+                self.is_started = True
+
+    async def check_store(self):
+        await self.guard.runtime.monitor.check()
+
+    async def leave_witness(self):
+        self.world.temporal.witness = await self.guard.runtime.monitor.add_witness()
 
     def deploy(self, release):
         plan = self.world.plan
         self.world.log(self.name, "runs the release:", release)
         self.operations = operations_for(plan.provider, plan.threads, plan.review_after, release)
+        self.guard.runtime.activities = dict(self.operations)
 
     def tempt_fate(self, about_to_send=None):
         world = self.world
@@ -86,6 +105,7 @@ class Attempt:
         self.info = replace(_INFO, workflow_id=workflow_id, workflow_run_id=workflow_id)
         self._origin = Origin("default", "1", operation.name, "orders", workflow_id, "Order")
         self._timeout = timeout
+        self._began_at = self._world.now
         self._cancelled = self._interrupted = False
 
     def start(self, work):
@@ -148,6 +168,7 @@ class Attempt:
         return result
 
     async def _invoke(self, args):
+        self.worker.last_claim = self._began_at
         if not self._operation.in_thread:
             return await self._operation.function(*args)
         result, error = await asyncio.shield(self.worker.create_task(self._thread(args)))

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 import random
+import re
 import traceback
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -12,16 +13,17 @@ from unittest import mock
 from temporalio.exceptions import ActivityError
 
 from temporal_once import StoreUnavailable, _sdk
-from temporal_once._guard import sweep
+from temporal_once._guard import rechecks, sweep
+from temporal_once._rules.proof import LONGEST_PAUSE
 from temporal_once._rules.states import SETTLED
 from temporal_once._worker import status
 from temporal_once.workflow import run, settling
 from tests.simulator import checks
 from tests.simulator.activities import RELEASES, operations_for
-from tests.simulator.history import CHARGE, REFUND, History
+from tests.simulator.history import CHARGE, REFUND, History, Restore
 from tests.simulator.loop import Process, Scheduler
 from tests.simulator.operator import Operator
-from tests.simulator.plan import LEASE, SWEEP_EVERY, TIME_TO_SETTLE, Plan
+from tests.simulator.plan import ABSENT_AFTER, LEASE, SWEEP_EVERY, TIME_TO_SETTLE, Plan
 from tests.simulator.provider import Provider
 from tests.simulator.store import Database
 from tests.simulator.temporal import PRIVATE_API, Temporal, WorkflowApi
@@ -96,7 +98,7 @@ class World:
     async def any_worker(self):
         while True:
             await asyncio.sleep(self.moment())
-            if polling := [worker for worker in self._workers if not worker.frozen]:
+            if polling := [w for w in self._workers if w.is_started and not w.frozen]:
                 return self.chance.choice(polling)
             await asyncio.sleep(1)
 
@@ -108,14 +110,22 @@ class World:
             self.after(1 + chance.uniform(0, spread), self.temporal.start, operation)
         for routine in (self._sweep_regularly(), self._meddle(), Operator(self).attend()):
             self.outside.create_task(routine)
+        if plan.restored_at:
+            self.after(plan.restored_at, self._restore)
         try:
             self.scheduler.run_until(plan.storm)
             self._rates = {}
             for worker in self._workers:
                 worker.deploy("first")
             self.log("the faults stop")
-            while not self._is_at_rest() and self.now < plan.storm + TIME_TO_SETTLE:
+            rested = 0  # the sweeper's second looks take a few rounds
+            # A restore loses the note of who waits, so a workflow sleeps out its longest pause.
+            end = plan.storm + TIME_TO_SETTLE + LONGEST_PAUSE * bool(self.history.restore)
+            while rested < 4 and self.now < end:
                 self.scheduler.run_until(self.now + SWEEP_EVERY)
+                rested = rested + 1 if self._is_at_rest() else 0
+            if self.history.restore:
+                self._judge_restore(self.history.restore)
             self.history.errors = [
                 "".join(traceback.format_exception(error))
                 for error in self.scheduler.failures()
@@ -129,12 +139,18 @@ class World:
     def _is_at_rest(self):
         history, records = self.history, self.database.records
         history.states = {record.name: record.state.value for record in records.values()}
+        history.results = {
+            record.name: found[0].decode()
+            for record in records.values()
+            if (found := re.search(rb"(charge|refund)-\d+", record.result or b""))
+        }
         history.open_reviews = {
             (records[id].name, kind.value) for id, kind in self.database.open_reviews
         }
         history.waiting = [
             w.operation for w in self.temporal.workflows.values() if not w.task.done()
         ]
+        history.revealed = {self.provider.shows(entry.request.label)[1] for entry in history.ledger}
         working = any(
             not task.done() and task.get_loop() in self._workers for task, _ in self.scheduler.tasks
         )
@@ -146,16 +162,53 @@ class World:
             await asyncio.sleep(self.chance.uniform(0, LEASE))
             if self._workers:
                 self.chance.choice(self._workers).tempt_fate()
+            if self.strikes("failover"):
+                self.database.fail_over(commits_lost=0)
+            self.tempt_the_clock()
             if self._workers and self.strikes("deploy"):
                 release = self.chance.choice(list(RELEASES))
                 for worker in self._workers[: self.chance.randint(1, 3)]:
                     worker.deploy(release)
 
+    def tempt_the_clock(self):
+        if self.strikes("clock steps"):
+            seconds = self.chance.choice((-1, 1, 1)) * self.chance.uniform(1, 4 * ABSENT_AFTER)
+            self.database.step_clock(seconds)
+
+    def _restore(self):
+        database = self.database
+        kept = self.chance.randint(0, self.chance.choice((6, database.commits)))
+        back_to = database.fail_over(max(database.commits - kept, 0))
+        if back_to is None:
+            return
+        self.history.faults["restore"] += 1
+        for operation in self.chance.choice(([], [CHARGE], [CHARGE], [REFUND], [CHARGE, REFUND])):
+            self.after(self.chance.uniform(0, LEASE), self.temporal.start, operation)
+        seen = {w: w.guard.runtime.monitor.status.witness for w in self._workers if w.is_started}
+        lost = {who for who, known in seen.items() if known and known not in database.witnesses}
+        self._saw_lost_witness = lost
+        self._made_lost_claim = [w for w in self._workers if (w.last_claim or 0) > back_to]
+        in_temporal = self.temporal.witness and self.temporal.witness not in database.witnesses
+        is_witnessed = bool(in_temporal) and lost == set(self._workers)
+        self.history.restore = Restore(self.now, back_to, is_witnessed)
+
+    def _judge_restore(self, restore):
+        # Later commits can bring a record's revision back to where its sender knew it.
+        is_overwritten = self.history.commits and self.history.commits[-1].at > restore.at
+        knew = [*self._saw_lost_witness, *([] if is_overwritten else self._made_lost_claim)]
+        restore.is_knowable = any(not worker.dead for worker in knew)
+
     async def _sweep_regularly(self):
         while True:
-            await asyncio.sleep(self.chance.uniform(0.5, 1.5) * SWEEP_EVERY)
+            worker = await self.any_worker()
+            worker.create_task(worker.leave_witness())
+            for _ in range(3):
+                await asyncio.sleep(self.chance.uniform(0.5, 1.5) * SWEEP_EVERY / 3)
+                for worker in self._workers:
+                    if worker.is_started and (self._rates or self.database.is_misleading):
+                        worker.create_task(worker.check_store())
             for record in list(self.database.records.values()):
-                if record.state not in SETTLED:
+                if record.state not in SETTLED or record.uncollected or record.rechecking_since:
                     worker = await self.any_worker()
                     worker.create_task(self._sweep(worker, record))
 
@@ -163,4 +216,7 @@ class World:
         runtime, operation = worker.guard.runtime, worker.operations[due.name]
         with suppress(StoreUnavailable):
             record = await runtime.store.read(due.id)
-            await sweep.sweep(runtime, operation, record, self.temporal.is_gone)
+            if record and record.state not in SETTLED:
+                await sweep.sweep(runtime, operation, record, self.temporal.is_gone)
+            if record:
+                await rechecks.recheck(runtime, operation, record, self.temporal.has_left)

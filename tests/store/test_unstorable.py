@@ -79,7 +79,7 @@ async def test_a_store_that_is_in_latin1_already_refuses_only_what_it_cannot_hol
 ):
     url = postgres.new_database("ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0")
     database = Database(url)
-    await database.transact(schema._upgrade, timeout=60)
+    await database.transact(schema.upgrade, timeout=60)
     await database.close()
     shop, orders = Shop(), ["Zoë", "Łódź", "Ada"]
     node = await worker(stack, reached(way, url), shop.charge, shop.reserve)

@@ -32,8 +32,9 @@ def server_folder():
 
 
 class Cluster:
-    def __init__(self, *, standby_of=None, **settings):
-        self._primary = standby_of
+    def __init__(self, *, standby_of=None, backup_of=None, **settings):
+        self._primary = standby_of or backup_of
+        self._follows = ["--write-recovery-conf"] if standby_of else []
         self.port = free_port()
         self._folder = server_folder()
         self._settings = {
@@ -46,7 +47,7 @@ class Cluster:
 
     def __enter__(self):
         if self._primary:
-            copy = "--write-recovery-conf", "--checkpoint=fast", "--no-sync"
+            copy = *self._follows, "--checkpoint=fast", "--no-sync"
             self._run("pg_basebackup", *copy, "--dbname", self._primary.url())
         else:
             self._run(

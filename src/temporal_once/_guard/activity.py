@@ -56,11 +56,14 @@ class GuardedActivity:
         self.parameters = parameters = Parameters(function, is_method=is_method)
         self.key_fields = () if callable(declaration.key) else declaration.key
         key_paths = [parameters.resolve(field) for field in self.key_fields]
+        self.key_paths = key_paths
+        self.scope = ""  # the store's, once the guard knows it
         self._key_hints = [parameters.hint_at(path) for path in key_paths]
         self._key_getters = [parameters.getter(path) for path in key_paths]
         self._ignore = {parameters.resolve(path, through_lists=True) for path in declaration.ignore}
         self.query = self._bound_query()
         self.original: GuardedActivity | None = None
+        undone = declaration.undoes
         self.policy = Policy(
             lease=lease.total_seconds(),
             review_after=declaration.review_after.total_seconds(),
@@ -69,6 +72,8 @@ class GuardedActivity:
             dedupes_for=_seconds(declaration.provider_dedupes_for),
             resend_blind=declaration.resend_blind,
             retention=_seconds(declaration.retention),
+            undoes=(undone.name or activity_name(undone.activity)) if undone else None,
+            transactional=declaration.transactional,
             key_types=tuple(map(key_type, self._key_hints)),
         )
 
@@ -112,7 +117,7 @@ class GuardedActivity:
             )
 
     def id_of(self, key: Key) -> str:
-        return operation_id(self.name, key.fields, key.values)
+        return operation_id(self.name, key.fields, key.values, self.scope)
 
     def differing_fields(self, stored: Sequence[Any], new: Sequence[Any]) -> list[str]:
         paths = {

@@ -11,7 +11,7 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
 from temporal_once import errors
-from temporal_once._guard import outcomes, undo
+from temporal_once._guard import gaps, outcomes, undo
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.call import Call, Inquiry, Replay, Request
 from temporal_once._guard.metrics import Metrics, describe_span
@@ -20,11 +20,13 @@ from temporal_once._guard.reconcile import Standing, reconcile
 from temporal_once._guard.runtime import Runtime
 from temporal_once._guard.sender import Sender, Sent
 from temporal_once._guard.transactional import transact
-from temporal_once._rules import callers, closing, proof, sending
+from temporal_once._rules import callers, closing, proof, rechecks, sending
 from temporal_once._rules.proof import AnswerKind
 from temporal_once._rules.record import Record
 from temporal_once._rules.states import APPLIED, REFUSED, UNANSWERED, State
+from temporal_once._rules.trust import ERASED_KEY
 from temporal_once._store.protocol import Store, reread, update
+from temporal_once._store.serialization import Origin
 
 DEFAULT_LEASE = timedelta(seconds=30)
 # An attempt that stops waiting this much early can still tell Temporal why.
@@ -57,6 +59,7 @@ class Guard:
         self.runtime = Runtime(
             store, self._payloads, self._metrics, lease.total_seconds(), chance or random.Random()
         )
+        self._monitor = self.runtime.monitor
         self._shares_with = frozenset(shares_with)
         self._guarded_since: dict[str, float] = {}
         self._repeats_in_a_row = 0
@@ -70,10 +73,27 @@ class Guard:
         known = await self._store.declare([guarded.definition for guarded in guarded_activities])
         self.runtime.loop = asyncio.get_running_loop()
         now = self.runtime.loop.time()
+        await self._monitor.check()
         for guarded in guarded_activities:
             first = known[guarded.name]
             guarded.require_same_key(first)
             self._guarded_since[guarded.name] = now - first.guarded_for
+            self.runtime.activities[guarded.name] = guarded
+        self._is_scoped = False
+        if (scope := self._monitor.status.scope) is not None:
+            self._use_scope(scope)
+
+    def _use_scope(self, scope: str) -> None:
+        self._is_scoped = True
+        for guarded in self.runtime.activities.values():
+            guarded.scope = scope
+            if guarded.original:
+                guarded.original.scope = scope
+
+    async def _catch_up(self, origin: Origin) -> None:
+        if not self._is_scoped:  # a worker's store has one. This is a new store in a test.
+            self._use_scope(await self._store.settle_scope(origin.namespace))
+        await self._monitor.catch_up()
 
     async def close(self) -> None:
         await self.runtime.close()
@@ -82,6 +102,8 @@ class Guard:
         """Run one attempt. Returns what the body returned, or a `Replay` of the stored result."""
         id = call.operation
         try:
+            if not self._is_scoped:
+                await self._catch_up(call.origin)
             request = await self._request_of(guarded, call)
             id = request.blank.id
             if guarded.original and request.is_readable:
@@ -120,7 +142,7 @@ class Guard:
         record = request.blank  # a first call bets that there is no record, and so needs no read
         is_retry = call.attempt > 1 or call.is_retry
         if is_retry:
-            record = await self._adopt(request, await reread(self._store, record), call.age)
+            record = await self._read_for_retry(request, record, call)
         elif self._repeats_in_a_row >= REPEATS_TO_READ_FIRST:
             record = await self._store.read(record.id) or record
             if not record.revision:
@@ -135,8 +157,17 @@ class Guard:
                     guarded, record, call, may_send=request.is_readable
                 )
                 record, stop_by = standing.record, standing.resend_until or math.inf
+            if self._monitor.is_wary():
+                verified = await self._verify(request, record, call)
+                if verified.revision != record.revision:
+                    record = verified
+                    continue
+            if guarded.policy.retention and record.revision:
+                await self._remember_caller(record, call)
             if record.state not in _MAY_BE_SENT:
                 self._repeats_in_a_row += 1
+                if record.uncollected:
+                    await self._collect(guarded, record, call)
                 return await self._replay(guarded, record)
             if record.revision or not request.is_readable:
                 self._require_permission(request, record, call)
@@ -155,6 +186,26 @@ class Guard:
                 return await self._respond(guarded, call, sent)
             record = sent
 
+    async def _verify(self, request: Request, record: Record, call: Call | Inquiry) -> Record:
+        await self._monitor.catch_up()
+        if not self._monitor.status.gap_is_open or record.state in UNANSWERED:
+            return record
+        return await gaps.Verification(self.runtime, request, call).run(record)
+
+    async def _remember_caller(self, record: Record, call: Call | Inquiry) -> None:
+        caller = call.origin.caller()
+        if caller != Origin.of(record).caller():
+            await self._store.add_caller(record, caller)
+
+    async def _collect(
+        self, guarded: GuardedActivity, record: Record, call: Call | Inquiry
+    ) -> None:
+        """The caller is about to be told of the effect, unless Temporal has given up on it."""
+        if isinstance(call, Inquiry) or not (
+            call.is_cancelled() or self.runtime.loop.time() >= call.deadline
+        ):
+            await update(self._store, record, lambda r: rechecks.collected(r, guarded.policy))
+
     def _require_sends_left(self, record: Record, call: Call) -> None:
         if call.max_sends:
             call.sends = callers.sends_by(record, call.id)
@@ -171,7 +222,7 @@ class Guard:
             raise outcomes.not_sent(record, because, final=bool(call.max_sends))
 
     async def _run_undo(self, request: Request, original: GuardedActivity, call: Call) -> Any:
-        record = await self._close_original(request, original)
+        record = await self._close_original(request, original, call)
         if record.state in UNANSWERED:
             record = (await self._await_answer(original, record, call, may_send=False)).record
         await self._admit_undo(request, original, record)
@@ -190,11 +241,14 @@ class Guard:
         Returns the result, raises a definite failure, or says where things stand. A call that may
         not send is fenced, or else voids an operation that was not applied.
         """
+        await self._catch_up(call.origin)
         record = await self._store.read(call.operation) if call.operation else None
         if record and guarded.original and record.name != guarded.name:
             return await reconcile(self.runtime, guarded.original, record, may_send=False)
         if record and call.args and not callers.was_sent_by(record, call.id, None):
             record = None  # it may be another request's
+        if record and record.request is None and record.state in UNANSWERED:
+            return Standing(record)  # its request was lost in a gap, and a person must settle it
         if record is None or record.request is None:
             request = await self._request_asked_about(guarded, call)
             record = await reread(self._store, request.blank)
@@ -228,15 +282,16 @@ class Guard:
         may_send = call.may_send or has_sends_left
         original, undone = guarded.original if request.is_readable else None, None
         if original and (may_send or call.voids or record.sends):
-            undone = await self._close_original(request, original)
+            undone = await self._close_original(request, original, call)
             standing = await reconcile(self.runtime, original, undone, may_send=False)
             if standing.must_wait:
                 return standing
             await self._admit_undo(request, original, standing.record)
-        record = await self._adopt(request, await reread(self._store, record), call.age)
+        record = await self._read_for_retry(request, record, call)
         while True:
             if record.revision and not _is_identical(request, record):
                 request = await self._match(request, record, call, is_retry=True)
+            record = await self._verify(request, record, call)
             payloads = request.payloads_for(record)
             if not (may_send or call.voids) and (
                 fence := callers.fence(record, policy, call.id, payloads=payloads)
@@ -249,6 +304,7 @@ class Guard:
                 record = standing.record
                 if record.state in UNANSWERED:
                     return standing
+                continue
             if record.state is not State.OPEN:
                 break
             if may_send or not call.voids:
@@ -261,12 +317,24 @@ class Guard:
             )
         if original and undone:
             await undo.follow(self.runtime, original.policy, undone)
+        if policy.retention:
+            await self._remember_caller(record, call)
+        await self._collect(guarded, record, call)
         return await self._replay(guarded, record)
 
-    async def _close_original(self, request: Request, original: GuardedActivity) -> Record:
+    async def _close_original(
+        self, request: Request, original: GuardedActivity, call: Call | Inquiry
+    ) -> Record:
         record = await reread(self._store, undo.blank_original(request, original))
         self._require_scope(request, record)
-        return await undo.close_original(self.runtime, request, original.policy, record)
+        await self._monitor.catch_up()
+        if self._monitor.status.gap_ended_at is not None:
+            verification = gaps.Verification(self.runtime, request, call, of_original=True)
+            record = await verification.run(record)
+        record = await undo.close_original(self.runtime, request, original.policy, record)
+        if original.policy.retention:
+            await self._remember_caller(record, call)
+        return record
 
     async def _admit_undo(
         self, request: Request, original: GuardedActivity, record: Record
@@ -276,7 +344,17 @@ class Guard:
             own = await self._store.read(request.blank.id)
             if own is None or own.state is not State.SUCCEEDED:  # purged, or done by a person
                 raise errors.Undone(f"{record.name} {record.id} has been undone already.")
+        if record.key == ERASED_KEY:
+            await undo.refuse_erased(self.runtime, original.policy, record)
         request.original = await self._payloads.original(original, record)
+
+    async def _read_for_retry(
+        self, request: Request, record: Record, call: Call | Inquiry
+    ) -> Record:
+        record = await self._adopt(request, await reread(self._store, record), call.age)
+        if record.revision or not (request.guarded.policy.has_query and request.is_readable):
+            return record
+        return await gaps.ask_once(self.runtime, request)
 
     async def _adopt(self, request: Request, record: Record, age: float) -> Record:
         # Two ages, each on one clock, so that skew between Temporal and the database cannot matter.
@@ -373,7 +451,7 @@ class Guard:
     async def _replay(self, guarded: GuardedActivity, record: Record) -> Replay:
         if self._has_result(record):
             return await self._payloads.stored_result(guarded, record)
-        if record.state is State.DECLINED:
+        if record.state is State.DECLINED and record.key != ERASED_KEY:
             raise await self._payloads.stored_refusal(guarded, record)
         raise outcomes.closed(record)
 

@@ -9,10 +9,14 @@ from temporal_once import errors
 from temporal_once._guard.payloads import error_type
 from temporal_once._rules.record import Record
 from temporal_once._rules.states import State
+from temporal_once._rules.trust import ERASED_KEY
 
 
 def closed(record: Record) -> ApplicationError:
     subject = f"{record.name} {record.id}"
+    if record.key == ERASED_KEY and record.state in (State.SUCCEEDED, State.DECLINED):
+        kind = errors.ResultUnavailable if record.state is State.SUCCEEDED else errors.Declined
+        return kind(f"{subject} {record.state} and will not run again. Its data has been erased.")
     if record.state is State.SUCCEEDED:
         return errors.ResultUnavailable(
             f"{subject} succeeded and will not run again, but its result is too large for "

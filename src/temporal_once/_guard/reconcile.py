@@ -1,11 +1,13 @@
 """Asks the provider about an unanswered operation, for retries, workflows and the sweeper alike."""
 
 import asyncio
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.activity import GuardedActivity, Key
 from temporal_once._guard.current import CurrentOperation, current
 from temporal_once._guard.payloads import Unreadable, error_type
 from temporal_once._guard.runtime import Runtime, logger
@@ -17,10 +19,11 @@ from temporal_once._rules.proof import Answer, AnswerKind
 from temporal_once._rules.record import Record
 from temporal_once._rules.states import UNANSWERED, State
 from temporal_once._rules.text import storable
-from temporal_once._store.protocol import reread, update
+from temporal_once._store.protocol import update
 from temporal_once.errors import Declined, StoreUnavailable
 
 QUERY_TIMEOUT = 60.0
+_NOT_ASKED = Answer(AnswerKind.ERROR)  # the provider is failing, or has asked for a pause
 _WAIT_FOR_A_TURN = 1.0  # the callers come back by themselves after longer pauses
 
 
@@ -52,7 +55,7 @@ async def reconcile(
     """
     store, policy = runtime.store, guarded.policy
     began = asyncio.get_running_loop().time()
-    found = await _follow_handoff(runtime, guarded, await reread(store, record))
+    found = await _follow_handoff(runtime, guarded, await runtime.monitor.read(record, policy))
     if runtime.add_skipped_time:
         found = await runtime.add_skipped_time(found)
     record = asked = await update(store, found, lambda record: proof.expire(record, policy))
@@ -60,21 +63,13 @@ async def reconcile(
         return Standing(asked)
     if asked.state is not found.state:
         runtime.metrics.doubt(asked.name)
-    answer, bulkhead = None, runtime.bulkheads[guarded.name]
-    is_paced = runtime.add_skipped_time is None  # a pause in real time would hold up a test
-    if (
-        policy.has_query
-        and is_paced
-        and not await bulkhead.wait_turn(min(timeout, _WAIT_FOR_A_TURN))
-    ):
-        answer = Answer(AnswerKind.ERROR)  # the provider is failing, or has asked for a pause
-    elif policy.has_query:
-        answer = heard = await _ask(runtime, guarded, asked, min(timeout, QUERY_TIMEOUT))
-        runtime.metrics.answer(asked.name, heard.kind.value)
+    answer = None
+    if policy.has_query:
+        answer = heard = await ask(runtime, guarded, asked, timeout=timeout)
         record = await update(
             store, asked, lambda record: proof.apply_answer(record, policy, asked, heard)
         )
-        if record is asked and heard.kind is not last_answer:
+        if record is asked and heard.kind is not last_answer and heard is not _NOT_ASKED:
             detail = {"answer": heard.kind.value} | ({"error": heard.error} if heard.error else {})
             await store.note(asked, "asked", detail)
     answer_kind = answer.kind if answer else None
@@ -109,19 +104,39 @@ async def _follow_handoff(runtime: Runtime, guarded: GuardedActivity, record: Re
         record,
         lambda now: sending.end_handoff(now, guarded.policy, handoff, outcome),
     )
-    return await reread(runtime.store, record)
+    return await runtime.monitor.read(record, guarded.policy)
 
 
-async def _ask(
-    runtime: Runtime, guarded: GuardedActivity, record: Record, timeout: float
+async def ask(
+    runtime: Runtime,
+    guarded: GuardedActivity,
+    record: Record,
+    *,
+    timeout: float = QUERY_TIMEOUT,
+    args: Sequence[Any] | None = None,
+    key: Key | None = None,
 ) -> Answer:
+    """Run the status query. `args` and `key` are for a record whose request is not stored."""
+    bulkhead = runtime.bulkheads[guarded.name]
+    is_paced = runtime.add_skipped_time is None  # a pause in real time would hold up a test
+    if is_paced and not await bulkhead.wait_turn(min(timeout, _WAIT_FOR_A_TURN)):
+        return _NOT_ASKED
+    answer = await _read_answer(
+        runtime,
+        record,
+        _run_query(runtime, guarded, record, min(timeout, QUERY_TIMEOUT), args, key),
+    )
+    runtime.metrics.answer(record.name, answer.kind.value)
+    return answer
+
+
+async def _read_answer(runtime: Runtime, record: Record, query: Awaitable[Any]) -> Answer:
     try:
-        answer = await _run_query(runtime, guarded, record, timeout)
+        answer = await query
         match answer:
             case Applied():
-                return Answer(
-                    AnswerKind.APPLIED, await runtime.payloads.success(record, answer.result)
-                )
+                outcome = await runtime.payloads.success(record, answer.result)
+                return Answer(AnswerKind.APPLIED, replace(outcome, untold=True))
             case Declined():
                 return Answer(AnswerKind.DECLINED, await runtime.payloads.refusal(record, answer))
             case NotFound():
@@ -145,15 +160,21 @@ async def _ask(
 
 
 async def _run_query(
-    runtime: Runtime, guarded: GuardedActivity, record: Record, timeout: float
+    runtime: Runtime,
+    guarded: GuardedActivity,
+    record: Record,
+    timeout: float,
+    args: Sequence[Any] | None,
+    key: Key | None,
 ) -> Any:
     query, payloads = guarded.query, runtime.payloads
     if query is None:
         raise LookupError("its instance is on another worker")
-    args = await payloads.arguments(guarded, record)
+    if args is None:
+        args = await payloads.arguments(guarded, record)
     original = None
     if guarded.original:
-        undone = await runtime.store.read(guarded.original.id_of(guarded.key(args)))
+        undone = await runtime.store.read(guarded.original.id_of(key or guarded.key(args)))
         original = await payloads.original(guarded.original, undone) if undone else None
     id = generation_id(record.id, record.generation)
     checkpoints = await payloads.checkpoints(record)

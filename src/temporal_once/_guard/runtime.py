@@ -9,7 +9,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar
 
 from temporal_once._bulkhead import Bulkhead
+from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.metrics import Metrics
+from temporal_once._guard.monitor import Monitor
 from temporal_once._guard.payloads import Payloads
 from temporal_once._rules.answers import Applied, NotFound, Pending
 from temporal_once._rules.callers import Handoff
@@ -32,8 +34,9 @@ class Leaseholder(Protocol):
 
 class Runtime:
     loop: asyncio.AbstractEventLoop  # known once the guard is declared
-    # These two need a Temporal server, and the second one that skips time.
+    # These need a Temporal server, and the last one that skips time.
     ending_of: Callable[[Record, Handoff], Awaitable[Ending]] | None = None
+    age_of: Callable[[str], Awaitable[float]] | None = None  # a workflow id's, in seconds
     add_skipped_time: Callable[[Record], Awaitable[Record]] | None = None
 
     def __init__(
@@ -48,6 +51,8 @@ class Runtime:
         self.payloads = payloads
         self.metrics = metrics
         self.chance = chance
+        self.monitor = Monitor(store)
+        self.activities: dict[str, GuardedActivity] = {}
         self.bulkheads: defaultdict[str, Bulkhead] = defaultdict(Bulkhead)  # by activity
         self._tick = lease / TICKS_PER_LEASE
         self._holders: dict[Leaseholder, None] = {}

@@ -15,9 +15,9 @@ from temporal_once._guard.call import Call, Request
 from temporal_once._guard.current import NO_CHECKPOINTS, CurrentOperation, current
 from temporal_once._guard.payloads import error_type
 from temporal_once._guard.runtime import Runtime, logger
-from temporal_once._rules import sending
+from temporal_once._rules import gaps, sending
 from temporal_once._rules.keys import generation_id
-from temporal_once._rules.record import Change, Record
+from temporal_once._rules.record import Change, Record, move
 from temporal_once._rules.sending import Outcome, OutcomeKind
 from temporal_once._rules.states import APPLIED, State
 from temporal_once._store.protocol import is_unstorable, reread, update
@@ -97,11 +97,22 @@ class Sender:
         self._claimed = self._record = claim.record
         # Timed from before asking, so that it ends here no later than it does in the database.
         self._extend(self._loop.time())
+        monitor = runtime.monitor
+        known_gap = monitor.status.gap_ended_at
         try:
-            if not await runtime.store.write(claim):
+            while not await runtime.store.write(claim):
                 record = await reread(runtime.store, record)
                 if not sending.holds(record, self._claimed.owner):
                     return record
+                # A reading does not show that the claim is replicated. A later commit does.
+                claim = move(record, self._policy, None, record.state, stops_in=self._policy.lease)
+            self._record = claim.record
+            if monitor.checked_epoch != runtime.store.epoch:
+                await monitor.catch_up()
+            if monitor.status.gap_ended_at != known_gap and not claim.record.doubt:
+                await runtime.store.write(gaps.overtaken_claim(claim.record, self._policy))
+                return await reread(runtime.store, claim.record)
+            monitor.acknowledged(claim.record, self._policy, self._loop.time())
         except (StoreUnavailable, asyncio.CancelledError) as error:
             if is_unstorable(error) and not record.revision:
                 raise InvalidRequest(str(error.args[0])) from None
@@ -208,6 +219,9 @@ class Sender:
             outcome = await runtime.payloads.refusal(record, error)
         else:
             outcome = Outcome(OutcomeKind.UNKNOWN, detail={"error": error_type(error)})
+        now = self._loop.time()
+        if error is None and (now >= self._call.deadline or self._call.is_cancelled()):
+            outcome = replace(outcome, untold=True)
         if self._overran:  # the rules need the time now, which only a fresh reading has
             outcome, record = replace(outcome, overran=True), await reread(runtime.store, record)
         while True:
@@ -217,9 +231,11 @@ class Sender:
             change = sending.finish(record, self._policy, claimed, outcome)
             if change is None or await runtime.store.write(change):
                 break
+            await runtime.monitor.catch_up()  # if the claim was lost, writing on would hide that
             record = await reread(runtime.store, record)
         if change:
             record = change.record
+            runtime.monitor.acknowledged(record, self._policy, now)
             if record.state is State.IN_DOUBT and not outcome.handoff:
                 runtime.metrics.doubt(record.name)
                 logger.warning("Operation %s %s is in doubt", record.name, record.id)

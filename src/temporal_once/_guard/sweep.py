@@ -6,7 +6,7 @@ from temporal_once._guard import undo
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.reconcile import reconcile
 from temporal_once._guard.runtime import Runtime
-from temporal_once._rules import closing, proof
+from temporal_once._rules import closing, gaps, proof
 from temporal_once._rules.record import Record
 from temporal_once._rules.states import UNANSWERED, State
 from temporal_once._store.protocol import update
@@ -28,6 +28,10 @@ async def sweep(
         # A workflow may be between two retries, so a dedupe window is left to run out.
         record = (await reconcile(runtime, guarded, record, may_send=True)).record
     elif record.state is State.OPEN:
+        await runtime.monitor.catch_up()
+        if gaps.may_have_been_sent(record, runtime.monitor.status):
+            await runtime.store.write(gaps.suspected(record, policy, ()))
+            return record
         gone = await is_gone(record.workflow_id) if record.workflow_id else None
         if change := closing.void_abandoned(record, policy, workflow_gone=gone):
             return change.record if await runtime.store.write(change) else record

@@ -1,15 +1,21 @@
 """An undo's dealings with the operation that it reverses."""
 
+from datetime import timedelta
+from typing import NoReturn
+
 from msgspec.structs import replace
 
+from temporal_once._guard import outcomes
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.call import Request
 from temporal_once._guard.runtime import Runtime
 from temporal_once._rules import closing
-from temporal_once._rules.record import Policy, Record
-from temporal_once._rules.states import REFUSED
+from temporal_once._rules.proof import request_review
+from temporal_once._rules.record import Change, Policy, Record
+from temporal_once._rules.reviews import ReviewKind, ReviewRequest
+from temporal_once._rules.states import REFUSED, State
 from temporal_once._store.protocol import reread, update
-from temporal_once.errors import NothingToUndo
+from temporal_once.errors import NothingToUndo, Undone
 
 
 def blank_original(request: Request, original: GuardedActivity) -> Record:
@@ -48,3 +54,20 @@ async def follow(runtime: Runtime, policy: Policy, original: Record) -> Record:
     return await update(
         runtime.store, original, lambda record: closing.follow_undo(record, policy, undo)
     )
+
+
+async def refuse_erased(runtime: Runtime, policy: Policy, original: Record) -> NoReturn:
+    """The undo has nothing to go on, so a person must reverse the effect."""
+    if original.state is State.UNDONE:
+        raise Undone(f"{original.name} {original.id} has been undone already.")
+    review = ReviewRequest(ReviewKind.UNDO_FAILED, "Its undo was called, and its data is erased.")
+
+    def ask_for_review(record: Record) -> Change | None:
+        return (
+            None
+            if record.review or record.state is not State.UNDOING
+            else request_review(record, policy, review)
+        )
+
+    record = await update(runtime.store, original, ask_for_review)
+    raise outcomes.unknown(record, retry_in=timedelta(minutes=1))

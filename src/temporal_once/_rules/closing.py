@@ -2,7 +2,7 @@
 
 from temporal_once._rules.callers import is_given_up
 from temporal_once._rules.proof import flag_overdue, request_review
-from temporal_once._rules.record import Change, Policy, Record, Serialized, move
+from temporal_once._rules.record import ACKNOWLEDGED, Change, Policy, Record, Serialized, move
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
 from temporal_once._rules.states import REFUSED, State
 from temporal_once.errors import OperationConflict
@@ -48,7 +48,8 @@ def follow_undo(record: Record, policy: Policy, undo: Record | None) -> Change |
         return None
     if undo and undo.state is State.SUCCEEDED:
         return move(record, policy, "undone", State.UNDONE, detail={"undo": undo.id})
-    if undo and undo.state in REFUSED:
+    is_known = undo and record.review == ACKNOWLEDGED and undo.updated_at <= record.updated_at
+    if undo and undo.state in REFUSED and not is_known:
         summary = f"The effect still stands: its undo, {undo.name} {undo.id}, was {undo.state}."
         return request_review(record, policy, ReviewRequest(ReviewKind.UNDO_FAILED, summary))
     return flag_overdue(record, policy)

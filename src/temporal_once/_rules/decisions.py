@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from temporal_once._rules.keys import generation_id
 from temporal_once._rules.proof import release, stopped_for
-from temporal_once._rules.record import Change, Policy, Record, move
+from temporal_once._rules.record import ACKNOWLEDGED, Change, Policy, Record, Serialized, move
 from temporal_once._rules.reviews import ReviewKind, Signature
 from temporal_once._rules.sending import Outcome, conclude
 from temporal_once._rules.states import REFUSED, UNANSWERED, State
 from temporal_once._rules.text import is_storable
+from temporal_once._rules.trust import ERASED_KEY
 from temporal_once.errors import DecisionRefused
 
 MAX_SIGNATURE_CHARACTERS = 2_000
@@ -37,15 +38,20 @@ def stale(record: Record) -> DecisionRefused:
     )
 
 
+def means_undone(state: State, kind: ReviewKind) -> bool:
+    """Whether the review is about the operation's undo, which is then what "applied" speaks of."""
+    return state in (State.UNDOING, State.SUCCEEDED) and kind.handling.awaits_outcome
+
+
 def applied(record: Record, policy: Policy, kind: ReviewKind, outcome: Outcome) -> Change:
     """The effect happened, with this result. For a review of a stuck undo: the undo happened."""
-    if record.state is State.UNDOING and kind.handling.awaits_outcome:
+    if means_undone(record.state, kind):
         return move(record, policy, "resolved_undone", State.UNDONE)
     if record.state not in (State.OPEN, *UNANSWERED, *kind.handling.corrects):
         raise _only_acknowledge(record)
     if outcome.undeliverable:
         raise DecisionRefused(f"{outcome.undeliverable} Give another result.")
-    change = conclude(record, policy, "resolved_applied", outcome)
+    change = conclude(_vouched_for(record), policy, "resolved_applied", outcome)
     return replace(change, closes=(*change.closes, kind))
 
 
@@ -59,7 +65,7 @@ def not_applied(record: Record, policy: Policy, kind: ReviewKind) -> Change:
             f"A request for {record.name} {record.id} may still be on its way to the provider. "
             f"Check the provider again in {math.ceil(wait)} s, then decide."
         )
-    change = release(record, policy, "resolved_not_applied")
+    change = release(_vouched_for(record), policy, "resolved_not_applied")
     return replace(change, closes=(*change.closes, kind))
 
 
@@ -70,12 +76,18 @@ def acknowledged(record: Record, policy: Policy, kind: ReviewKind) -> Change:
             f"{record.name} {record.id} is {record.state}, and would wait unseen without this "
             "review. Resolve it as applied or as not applied."
         )
+    if kind is ReviewKind.UNVERIFIED:
+        record = replace(_vouched_for(record), review=None)
+    elif kind.handling.awaits_outcome:
+        record = replace(record, review=ACKNOWLEDGED)
     change = move(record, policy, "acknowledged", record.state, detail={"kind": kind.value})
     return replace(change, closes=(kind,))
 
 
 def reopened(record: Record, policy: Policy) -> Change:
     """Start a new generation, with a new id, of an operation that was refused or voided."""
+    if record.key == ERASED_KEY:
+        raise DecisionRefused(f"{record.name} {record.id} has been erased. Use a new key.")
     if record.undo:
         raise DecisionRefused(f"An undo has closed {record.name} {record.id}. Use a new key.")
     if record.state not in REFUSED:
@@ -96,6 +108,26 @@ def reopened(record: Record, policy: Policy) -> Change:
     }
     detail = {"generation": generation, "id": generation_id(record.id, generation)}
     return move(record, policy, "reopened", State.OPEN, fields, detail=detail)
+
+
+def imported(
+    record: Record, policy: Policy, outcome: Outcome, payloads: tuple[Serialized, ...]
+) -> Change:
+    """An effect from before the activity was guarded, or whose record is lost."""
+    if record.state not in (State.OPEN, State.VOIDED) or record.key == ERASED_KEY:
+        raise DecisionRefused(
+            f"{record.name} {record.id} is {record.state}, and only an operation with no record, "
+            "or one that was never sent, can be imported. Decide its review, if it has one."
+        )
+    if outcome.undeliverable:
+        raise DecisionRefused(f"{outcome.undeliverable} Give another result.")
+    change = conclude(replace(record, sends=max(record.sends, 1)), policy, "imported", outcome)
+    return replace(change, payloads=change.payloads + payloads)
+
+
+def _vouched_for(record: Record) -> Record:
+    """A person has looked at the provider, so no earlier gap casts doubt on it any more."""
+    return replace(record, verified_at=record.read_at)
 
 
 def _only_acknowledge(record: Record) -> DecisionRefused:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Sized
 from decimal import Decimal
 from enum import Enum
+from functools import cache
 from hashlib import sha256
 from typing import Any
 
@@ -13,8 +14,11 @@ from temporal_once.errors import InvalidRequest
 MAX_KEY_BYTES = 2_000
 
 
-def operation_id(name: str, fields: Sequence[str], values: Sequence[Any]) -> str:
-    """The id of the operation called `name` whose key `fields` hold `values`."""
+def operation_id(name: str, fields: Sequence[str], values: Sequence[Any], scope: str = "") -> str:
+    """The id of the operation called `name` whose key `fields` hold `values`.
+
+    A scope sets one deployment's ids apart from another's, and shows in their last digits.
+    """
     text = canonical(name)
     for position, value in enumerate(values):
         if not value and (value is None or isinstance(value, Sized)):
@@ -29,7 +33,10 @@ def operation_id(name: str, fields: Sequence[str], values: Sequence[Any]) -> str
             f"The key of {name!r} is over {MAX_KEY_BYTES} bytes or holds a NUL character. "
             "Key the operation on ids, not on content."
         )
-    return _uuid(encoded)
+    if not scope:
+        return _uuid(encoded)
+    prefix, tag = _scoped(scope)
+    return _uuid(prefix + encoded, tag)
 
 
 def key_type(hint: Any) -> str | None:
@@ -51,10 +58,28 @@ def key_type(hint: Any) -> str | None:
 
 def generation_id(operation: str, generation: int) -> str:
     """What the provider sees. A reopened operation must not meet its old refusal there."""
-    return operation if generation == 1 else _uuid(f"g{generation}:{operation}".encode())
+    if generation == 1:
+        return operation
+    return _uuid(f"g{generation}:{operation}".encode(), _tag_of(operation))
 
 
-def _uuid(data: bytes) -> str:
+def is_in_scope(id: str, scope: str) -> bool:
+    """Whether this deployment can have made the id. Two without a scope look the same."""
+    return id[14] == "8" and id[19] in "ab" and _tag_of(id) == (scope and _scoped(scope)[1])
+
+
+@cache
+def _scoped(scope: str) -> tuple[bytes, str]:
+    prefix = canonical(scope).encode()
+    return prefix, sha256(prefix).hexdigest()[:6]
+
+
+def _tag_of(id: str) -> str:
+    return id[-6:] if id[19] == "b" else ""
+
+
+def _uuid(data: bytes, tag: str = "") -> str:
     """A version 8 UUID, spelled out because `uuid.UUID` costs more than the hash."""
     digest = sha256(data).hexdigest()
-    return f"{digest[:8]}-{digest[8:12]}-8{digest[13:16]}-a{digest[17:20]}-{digest[20:32]}"
+    end = f"{'b' if tag else 'a'}{digest[17:20]}-{digest[20:26]}{tag or digest[26:32]}"
+    return f"{digest[:8]}-{digest[8:12]}-8{digest[13:16]}-{end}"

@@ -4,9 +4,10 @@ import math
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from temporal_once._rules.callers import Callers
-from temporal_once._rules.record import Change, Policy, Record, Serialized, move
+from temporal_once._rules.record import ACKNOWLEDGED, Change, Policy, Record, Serialized, move
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
 from temporal_once._rules.sending import Outcome, conclude, window_left
 from temporal_once._rules.states import SETTLED, UNANSWERED, State
@@ -93,9 +94,11 @@ def apply_answer(record: Record, policy: Policy, asked: Record, answer: Answer) 
     if answer.kind not in _ABSENCE or proof_in(asked, policy) > 0:
         return None
     if answer.outcome:
-        return conclude(record, policy, "found_declined", answer.outcome)
+        return conclude(
+            _to_recheck(record, policy, asked), policy, "found_declined", answer.outcome
+        )
     if not record.witnessed:
-        return release(record, policy, "found_absent")
+        return release(record, policy, "found_absent", asked)
     if record.review in (None, ReviewKind.OVERDUE):
         summary = "The provider showed signs of this operation, and now does not find it."
         return request_review(record, policy, ReviewRequest(ReviewKind.CONTRADICTION, summary))
@@ -112,10 +115,15 @@ def _applied_after_refusal(record: Record, policy: Policy, outcome: Outcome) -> 
     )
 
 
-def release(record: Record, policy: Policy, event: str) -> Change:
+def _to_recheck(record: Record, policy: Policy, asked: Record) -> Record:
+    """A request can land later than `absent_after` allows, so the provider is asked again."""
+    return replace(record, rechecking_since=asked.read_at) if policy.has_query else record
+
+
+def release(record: Record, policy: Policy, event: str, asked: Record | None = None) -> Change:
     """Nothing was applied: open the operation to senders again."""
     fields = {"owner": None, "doubt": False, "witnessed": False, "may_resend": True}
-    return move(record, policy, event, State.OPEN, fields)
+    return move(_to_recheck(record, policy, asked or record), policy, event, State.OPEN, fields)
 
 
 def resend_for(record: Record, policy: Policy, answer: Answer | None) -> float:
@@ -160,7 +168,13 @@ def unsettled_for(record: Record) -> float:
 
 
 def flag_overdue(record: Record, policy: Policy) -> Change | None:
-    if record.state in SETTLED or record.review or unsettled_for(record) < policy.review_after:
+    is_acknowledged = record.review == ACKNOWLEDGED
+    waited = record.read_at - record.updated_at if is_acknowledged else unsettled_for(record)
+    if (
+        record.state in SETTLED
+        or (record.review and not is_acknowledged)
+        or waited < policy.review_after
+    ):
         return None
     summary = f"Still {record.state} after {policy.review_after:g} seconds."
     return request_review(record, policy, ReviewRequest(ReviewKind.OVERDUE, summary))

@@ -12,6 +12,11 @@ from msgspec.structs import replace
 from temporal_once._rules.reviews import WAITING_REVIEWS, ReviewKind, ReviewRequest, Signature
 from temporal_once._rules.states import SETTLED, UNANSWERED, State
 
+# A record's `review` after a person has acknowledged it, and the trouble has not gone.
+ACKNOWLEDGED = "acknowledged"
+# Its `uncollected`: before its caller has closed, and once a review has said so.
+WAITING, REPORTED = "waiting", "reported"
+
 
 class Policy(Struct, frozen=True, kw_only=True):
     """What an operation's declaration tells the rules, in seconds."""
@@ -23,6 +28,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     dedupes_for: float | None = None
     resend_blind: bool = False
     retention: float | None = None
+    undoes: str | None = None  # the name of the operation that it reverses
+    transactional: bool = False
     key_types: tuple[str | None, ...] = ()  # as first declared. None where no annotation tells
 
     def following(self, earlier: "Policy") -> "Policy":
@@ -67,6 +74,9 @@ class Record(Struct, frozen=True, gc=False):
     result: bytes | None = None  # the serialized result, or the serialized refusal
     result_size: int = 0
     checkpoints: bytes | None = None
+    uncollected: str | None = None  # set while its effect stands and no caller has been told
+    rechecking_since: float | None = None  # set while a late request is still looked for
+    verified_at: float | None = None  # when a gap was last found not to concern it
     created_at: float = 0.0
     updated_at: float = 0.0
     claimed_at: float | None = None  # the generation's first claim
@@ -96,6 +106,7 @@ class Change(Struct, frozen=True, gc=False):
     opens: tuple[ReviewRequest, ...] = ()
     closes: tuple[ReviewKind, ...] = ()
     wakes: bool = False
+    recheck_in: float | None = None  # when the sweeper should take a second look
     signature: Signature | None = None
 
 
@@ -122,6 +133,13 @@ def move(
     closes: tuple[ReviewKind, ...] = ()
     if answered and record.review:
         closes, after = WAITING_REVIEWS, replace(after, review=None)
+    elif state is not record.state and record.review == ACKNOWLEDGED:
+        after = replace(after, review=None)
+    recheck_in = None
+    if record.uncollected or after.uncollected or after.rechecking_since is not None:
+        after, recheck_in = _due_for_recheck(after, policy)
+        if record.uncollected and not after.uncollected:
+            closes += (ReviewKind.UNCOLLECTED,)
     for review in opens:
         if review.kind.handling.awaits_outcome:
             after = replace(after, review=review.kind.value)
@@ -138,4 +156,13 @@ def move(
         opens,
         closes,
         answered and (record.doubt or bool(closes)),
+        recheck_in,
     )
+
+
+def _due_for_recheck(record: Record, policy: Policy) -> tuple[Record, float | None]:
+    if record.state is not State.SUCCEEDED:  # an undo knows of the effect, and sees to it
+        record = replace(record, uncollected=None)
+    if record.uncollected == WAITING:
+        return record, 0.0
+    return record, None if record.rechecking_since is None else policy.absent_after or 0.0

@@ -92,6 +92,40 @@ class ReviewKind(StrEnum):
             corrects={State.SUCCEEDED},
         ),
     )
+    UNVERIFIED = (
+        "unverified",
+        Handling(
+            "Look at the provider for an undo, or a later attempt, that the store has lost. If the "
+            "stored outcome still stands, acknowledge. If not, resolve as applied.",
+            awaits_outcome=True,
+            corrects=REFUSED,
+            warning="The store lost commits, so this may be out of date.",
+        ),
+    )
+    UNCOLLECTED = (
+        "uncollected",
+        Handling(
+            "No workflow knows of this effect. Run the workflow again, which collects it, or undo "
+            "it, or deal with it at the provider and acknowledge."
+        ),
+    )
+    ABANDONED = (
+        "abandoned",
+        Handling(
+            "The workflow had no chance to run its undos. Reset it, or run the undos, or keep the "
+            "effects and acknowledge."
+        ),
+    )
+
+    # Of the whole store.
+    LOST_COMMITS = (
+        "lost_commits",
+        Handling(
+            "Workers go on, and ask the provider before they trust a missing or old record. "
+            "Compare the providers' books with the store for the time that was lost, and have each "
+            "source send its notifications again. Then acknowledge."
+        ),
+    )
 
     # Of subjects. A person keeps the stored state, chooses a delivery's, or enters another.
     CONFLICT = "conflict", Handling("Ask the source which claim is true, and choose it.")

@@ -4,10 +4,11 @@ from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from temporal_once._rules import callers
 from temporal_once._rules.callers import Handoff
-from temporal_once._rules.record import Change, Policy, Record, Serialized, move
+from temporal_once._rules.record import WAITING, Change, Policy, Record, Serialized, move
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
 from temporal_once._rules.states import APPLIED, REFUSED, State
 from temporal_once._rules.text import is_storable
@@ -33,6 +34,7 @@ class Outcome(Struct, frozen=True, gc=False):
     detail: dict[str, Any] | None = None
     undeliverable: str | None = None  # why a result cannot reach the caller
     same_as_stored: bool = False  # the record already holds a result of the same meaning
+    untold: bool = False  # no caller is there to get it
     overran: bool = False  # the body outlived its lease, or the time that a resend was given
     handoff: Handoff | None = None  # the attempt is to be completed asynchronously
     runs_for: float = 0.0  # and has this long until it times out
@@ -56,7 +58,7 @@ def claim(
     call: str = "",
 ) -> Change:
     """Take the lease on an `open` record, or on one in doubt that may be sent again."""
-    fields = {
+    fields: dict[str, Any] = {
         "owner": token,
         "sends": record.sends + 1,
         "namespace": caller.namespace,
@@ -65,6 +67,8 @@ def claim(
     }
     if record.revision:
         fields |= callers.count_send(record, call)
+    if record.doubt and policy.has_query:  # the earlier request may land too late to be deduped
+        fields["rechecking_since"] = record.read_at
     event = "resent" if record.doubt else "claimed"
     return move(
         record,
@@ -159,12 +163,14 @@ def conclude(
     payload = outcome.payload
     if outcome.undeliverable:
         opens += (ReviewRequest(ReviewKind.UNDELIVERABLE, outcome.undeliverable),)
-    fields = {
+    fields: dict[str, Any] = {
         "owner": owner,
         "doubt": False,
         "result": payload.inline if payload else None,
         "result_size": payload.size if payload else 0,
     }
+    if outcome.untold or record.uncollected:
+        fields["uncollected"] = WAITING if outcome.untold else None
     return move(
         record,
         policy,
@@ -235,10 +241,16 @@ def _finish_late(record: Record, policy: Policy, claimed: Record, outcome: Outco
     if outcome.kind in (OutcomeKind.SUCCEEDED, OutcomeKind.UNKNOWN):
         succeeded = outcome.kind is OutcomeKind.SUCCEEDED
         opens = _late_reviews(record, policy, claimed, outcome)
+        if not succeeded and outcome.overran and policy.has_query:
+            # The request may land later still, and only the provider can say whether it does.
+            record = replace(record, rechecking_since=record.read_at)
+            opens = tuple(review for review in opens if review.kind is not ReviewKind.LATE_EFFECT)
         if record.generation == claimed.generation:
             if state in (State.OPEN, State.IN_DOUBT):
                 if succeeded:
-                    return conclude(record, policy, event, outcome, claimed.owner, opens)
+                    return conclude(
+                        record, policy, event, replace(outcome, untold=True), claimed.owner, opens
+                    )
                 state, fields, stops_in = State.IN_DOUBT, {"doubt": True}, 0
             elif state is State.RUNNING:
                 fields = {"doubt": True, "witnessed": record.witnessed or succeeded}

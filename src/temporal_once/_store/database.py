@@ -49,8 +49,11 @@ class Database:
         self.driver = driver_for(self.url.drivername)
         self.timeout = timeout
         self.allow_standby = allow_standby
+        # Grows whenever a connection may lead to another server, or to another copy of the tables.
+        self.epoch = 0
+        self._mark: object = None
         self.on_discard: list[Callable[[], None]] = []
-        self.is_sync = self.driver.prefers_threads
+        self.is_sync = self.driver.is_embedded
         self.owns_engine = True
         self._engines: dict[bool, Engine] = {}
         if isinstance(given, Engine) and self.driver.has_row_locks:
@@ -180,11 +183,13 @@ class Database:
         def transaction(connection: Connection) -> T:
             nonlocal began
             standby = self.allow_standby and not writes
-            self.driver.begin(connection, writes=writes, standby=standby, timeout=timeout)
+            mark = self.driver.begin(connection, writes=writes, standby=standby, timeout=timeout)
+            self.epoch += mark != self._mark
+            self._mark = mark
             began = True
             result = work(connection)
             if keep is None:
-                connection.commit()
+                self.driver.commit(connection)
             return result
 
         for is_last_try in (False, True):
@@ -231,6 +236,7 @@ class Database:
         return Locked(message) if fault is Fault.LOCKED else Rejected(message)
 
     def discard_connections(self) -> None:
+        self.epoch += 1
         for discard in self.on_discard:
             discard()
         while self._pools:

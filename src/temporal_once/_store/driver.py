@@ -49,6 +49,7 @@ class Host(Protocol):
 
     timeout: float
     allow_standby: bool
+    epoch: int
     on_discard: list[Callable[[], None]]
 
     def engine(self, *, sync: bool) -> Engine: ...
@@ -62,7 +63,7 @@ class Driver(ABC):
     # False if one lock covers the database. Writers then queue, and connections are always the
     # store's own, because durability rests on their settings.
     has_row_locks: bool
-    prefers_threads: bool
+    is_embedded: bool  # it runs in this process, so calls block and its clock is the machine's
 
     @abstractmethod
     def checked_url(self, url: URL) -> URL:
@@ -85,8 +86,20 @@ class Driver(ABC):
         return None
 
     @abstractmethod
-    def begin(self, connection: Connection, *, writes: bool, standby: bool, timeout: float) -> None:
-        """Begin a transaction that waits briefly at most for a lock, and ends if abandoned."""
+    def begin(
+        self, connection: Connection, *, writes: bool, standby: bool, timeout: float
+    ) -> object:
+        """Begin a transaction that waits briefly at most for a lock, and ends if abandoned.
+
+        Returns a mark that changes when the server restarts or the tables are replaced.
+        """
+
+    def commit(self, connection: Connection) -> None:
+        """Raises unless the commit is as durable as the database is set up to make it."""
+        connection.commit()
+
+    def restart_numbers(self, connection: Connection, table: Table) -> None:  # noqa: B027
+        """Make a serial column go on after rows that were inserted with their own numbers."""
 
     def hand_over(self, connection: Connection, seconds: float, timeout: float) -> None:  # noqa: B027
         """Lift the limits that `begin` set, for a user's statements that may take `seconds`."""

@@ -27,6 +27,10 @@ _WITHOUT_FAULTS = {
     "review": None,
     "undo": None,
     "checkpoints": None,
+    "uncollected": None,
+    "rechecking_since": None,
+    "verified_at": None,
+    "recheck_in": None,
 }
 _CLAIM = {
     **_WITHOUT_FAULTS,

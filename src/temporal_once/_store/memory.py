@@ -1,5 +1,6 @@
 """A store that lives in one process, for unit tests and the simulator. It is not durable."""
 
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from temporal_once._rules.record import Change, Definition, Record
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
+from temporal_once._rules.trust import Caller, StoreStatus, Witness, after_step
 from temporal_once.errors import ConfigurationError
 
 
@@ -24,6 +26,9 @@ class MemoryStore:
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.clock = clock
+        self.epoch = 0
+        self.known = StoreStatus("in memory", None, 0.0)
+        self.witnesses: list[Witness] = []
         self.records: dict[str, Record] = {}
         self.journal: list[JournalEntry] = []
         self.open_reviews: dict[tuple[str, ReviewKind], ReviewRequest] = {}
@@ -76,6 +81,33 @@ class MemoryStore:
             name: replace(definition, guarded_for=now - since)
             for name, (definition, since) in self._definitions.items()
         }
+
+    async def status(self) -> StoreStatus:
+        witness = self.witnesses[-1] if self.witnesses else None
+        return replace(self.known, now=self.clock(), witness=witness)
+
+    async def settle_scope(self, proposal: str) -> str:
+        if self.known.scope is None:
+            self.known = replace(self.known, scope=proposal)
+        return self.known.scope or ""
+
+    async def add_witness(self) -> Witness:
+        self.witnesses.append(Witness(len(self.witnesses) + 1, secrets.token_hex(8), self.clock()))
+        return self.witnesses[-1]
+
+    async def lacks(self, witness: Witness) -> bool:
+        return witness not in self.witnesses
+
+    async def report_gap(self, committed_at: float, summary: str) -> None:
+        if self.known.gap_ended_at is None or self.known.gap_ended_at < committed_at:
+            ended_at = max(self.clock(), committed_at)
+            self.known = replace(self.known, gap_ended_at=ended_at, gap_is_open=True)
+
+    async def report_clock_step(self, left_off_at: float) -> None:
+        self.known = after_step(self.known, self.clock(), left_off_at)
+
+    async def add_caller(self, record: Record, caller: Caller) -> None:
+        """Nothing here is ever purged."""
 
     def transaction(self, **_: object) -> NoReturn:
         raise ConfigurationError("A transactional activity needs a database. Pass `database=`.")

@@ -94,9 +94,13 @@ def _follow_up(connection: Connection, changes: Sequence[Change]) -> None:
             if payload and payload.blob:
                 row = {"operation": record.id, "reference": payload.inline, "data": payload.blob}
                 connection.execute(insert_if_absent(connection, blobs), row)
-        if change.event == "reopened":
+        if record.generation > 1:
             id = generation_id(record.id, record.generation)
-            connection.execute(insert(later_ids).values(id=id, operation=_serial_of(record.id)))
+            connection.execute(
+                insert_if_absent(connection, later_ids).values(
+                    id=id, operation=_serial_of(record.id)
+                )
+            )
         reviews.follow(connection, change)
     outbox.wake(connection, [change.record.id for change in changes if change.wakes])
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from temporalio.exceptions import ApplicationError
 
 from temporal_once._rules.record import Change, Definition, Record
+from temporal_once._rules.trust import Caller, StoreStatus, Witness
 from temporal_once.errors import StoreUnavailable
 
 
@@ -47,6 +48,28 @@ class Store(Protocol):
 
     async def declare(self, declared: Sequence[Definition]) -> dict[str, Definition]:
         """Store today's policies, and return each name's definition as first declared."""
+
+    @property
+    def epoch(self) -> int:
+        """Grows whenever the store may have been swapped for another, as on a reconnection."""
+
+    async def status(self) -> StoreStatus: ...
+
+    async def settle_scope(self, proposal: str) -> str:
+        """What sets this deployment's references apart. The first proposal stands."""
+
+    async def add_witness(self) -> Witness: ...
+
+    async def lacks(self, witness: Witness) -> bool: ...
+
+    async def report_gap(self, committed_at: float, summary: str) -> None:
+        """A commit of this time is lost. It opens a review, unless a later gap covers it."""
+
+    async def report_clock_step(self, left_off_at: float) -> None:
+        """The clock has jumped from about this time."""
+
+    async def add_caller(self, record: Record, caller: Caller) -> None:
+        """Keep the record from being purged while this caller is open."""
 
     def transaction(
         self, *, sync: bool, deadline: float, is_cancelled: Callable[[], bool]

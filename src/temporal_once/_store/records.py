@@ -18,12 +18,11 @@ _STATES = {state.value: state for state in State}
 _to_json = msgspec.json.Encoder().encode
 
 FIXED = ("id", "name", "key", "request", "request_size")
-_CHANGING = [
-    name for name in Record.__struct_fields__ if name not in FIXED and not name.endswith("_at")
-]
+_FROM_THE_CLOCK = ("created_at", "updated_at", "claimed_at", "stops_at", "read_at")
+_CHANGING = [name for name in Record.__struct_fields__ if name not in (*FIXED, *_FROM_THE_CLOCK)]
 CHANGE_COLUMNS = {
     **types_of(operations, ["id", *_CHANGING]),
-    **dict.fromkeys(("stops_in", "check_in", "purge_in"), Double()),
+    **dict.fromkeys(("stops_in", "check_in", "purge_in", "recheck_in"), Double()),
 }
 ENTRY_COLUMNS = types_of(journal, ("event", "detail", "evidence"))
 RECORD_COLUMNS: list[ColumnElement[Any]] = [
@@ -74,6 +73,7 @@ def changed_values(new: Columns, old: Any, now: ColumnElement[float]) -> dict[st
         "stops_at": func.coalesce(now + new["stops_in"], old["stops_at"]),
         "check_at": now + new["check_in"],
         "purge_at": now + new["purge_in"],
+        "recheck_at": now + new["recheck_in"],
     }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from temporal_once._rules.record import Change
 from temporal_once._rules.reviews import Signature
@@ -26,8 +26,8 @@ def open_review(
 ) -> int:
     """Open a review, or add evidence to the open one of its kind. Returns its id.
 
-    `about` is an operation, or a source and a subject. The caller holds the lock on that row, which
-    is what keeps two writers from opening the same review.
+    `about` is an operation, a source and a subject, or nothing for the whole store. The caller
+    holds the lock on that row, which keeps two writers from opening the same review.
     """
     same = matching(reviews, about)
     touch = update(reviews).where(*same, reviews.c.kind == kind, IS_OPEN).values(evidence_at=Now())
@@ -61,6 +61,12 @@ def close_reviews(
     for review in closed:
         _record(connection, review, "closed", {"resolution": resolution, **signed, **evidence})
     return closed
+
+
+def delete_reviews(connection: Connection, which: ColumnElement[bool]) -> None:
+    theirs = review_history.c.review.in_(select(reviews.c.id).where(which))
+    connection.execute(delete(review_history).where(theirs))
+    connection.execute(delete(reviews).where(which))
 
 
 def follow(connection: Connection, change: Change) -> None:
@@ -102,12 +108,15 @@ def list_reviews(
         .order_by(reviews.c.id)
         .limit(limit)
     )
-    return [
-        Review.model_validate(
-            row._asdict() | ({"revision": decode_record(row.head).revision} if row.head else {})
-        )
-        for row in connection.execute(query if include_closed else query.where(IS_OPEN))
-    ]
+    found = []
+    for row in connection.execute(query if include_closed else query.where(IS_OPEN)).all():
+        fields = row._asdict()
+        if row.head:
+            fields["revision"] = decode_record(row.head).revision
+        elif row.operation is None:  # of the whole store, which only its evidence changes
+            fields["revision"] = len(histories(connection, [row.id])[row.id])
+        found.append(Review.model_validate(fields))
+    return found
 
 
 def find_review(connection: Connection, id: int) -> Review | None:

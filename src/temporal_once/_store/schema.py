@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, inspect, text
 
+from temporal_once._store import integrity
 from temporal_once._store.database import LONG_TIMEOUT, Database
 from temporal_once._store.driver import driver_of
 from temporal_once.errors import ConfigurationError, StoreUnavailable
@@ -12,7 +13,7 @@ from temporal_once.errors import ConfigurationError, StoreUnavailable
 if TYPE_CHECKING:
     from alembic.script import ScriptDirectory
 
-HEAD = "0001"
+HEAD = "0002"
 VERSION_TABLE = "once_schema_version"  # users' own Alembic may own `alembic_version`
 _START_UP_TIMEOUT = 30.0
 
@@ -26,13 +27,23 @@ async def prepare(database: Database, *, create: bool) -> None:
         may_migrate = found is None or not database.driver.has_row_locks
         if found != HEAD and create and may_migrate and not problem:
             timeout = _START_UP_TIMEOUT if found is None else LONG_TIMEOUT
-            found = await database.transact(_upgrade, timeout=timeout)
+            found = await database.transact(upgrade, timeout=timeout)
     except StoreUnavailable as error:
         raise ConfigurationError(
             f"{error.message}. Check the URL, and that the database is up."
         ) from None
     if problem:
         raise ConfigurationError(f"{database} {problem}")
+    _require_head(database, found)
+
+
+async def require_current(database: Database) -> None:
+    """As `prepare`, but it lets a retired store pass."""
+    database.driver.check_before_connecting(database.engine(sync=database.is_sync), create=False)
+    _require_head(database, await database.read(version))
+
+
+def _require_head(database: Database, found: str | None) -> None:
     if found is None:
         raise ConfigurationError(
             f"{database} holds no temporal-once tables. Check the URL, or run "
@@ -51,12 +62,13 @@ async def migrate(database: Database) -> tuple[str | None, str | None]:
     found, problem = await database.read(_examine)
     if problem:
         raise ConfigurationError(f"{database} {problem}")
-    return found, await database.transact(_upgrade, timeout=LONG_TIMEOUT)
+    return found, await database.transact(upgrade, timeout=LONG_TIMEOUT)
 
 
 def _examine(connection: Connection) -> tuple[str | None, str | None]:
     found = version(connection)
-    return found, driver_of(connection).check_server(connection, is_empty=found is None)
+    problem = driver_of(connection).check_server(connection, is_empty=found is None)
+    return found, problem or (integrity.why_closed(connection) if found == HEAD else None)
 
 
 def version(connection: Connection) -> str | None:
@@ -66,7 +78,7 @@ def version(connection: Connection) -> str | None:
     return found
 
 
-def _upgrade(connection: Connection) -> str | None:
+def upgrade(connection: Connection) -> str | None:
     # Alembic is slow to import, and a current database never needs it.
     from alembic.migration import MigrationContext
     from alembic.operations import Operations

@@ -6,7 +6,7 @@ others are probed, in subqueries that no planner can turn into a scan.
 
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import NamedTuple
@@ -37,7 +37,7 @@ from temporal_once._store.search_index import (
     partitions_among,
 )
 from temporal_once._store.tables import operations, terms
-from temporal_once._store.views import Page
+from temporal_once._store.views import OperationView, Page
 
 # Two common filters that never meet would otherwise walk an index to its end in one read.
 CANDIDATES_PER_PAGE = 20_000
@@ -127,6 +127,15 @@ def page(connection: Connection, wanted: Filter, before: int | None, limit: int)
     more = found[limit - 1] if len(found) > limit else stop if stop > floor else None
     listed = views.list_operations(connection, operations.c.serial.in_(found[:limit]))
     return Page(operations=listed, before=more)
+
+
+def everything(connection: Connection, wanted: Filter) -> Iterator[OperationView]:
+    before = None
+    while True:
+        found = page(connection, wanted, before, 1_000)
+        yield from found.operations
+        if (before := found.before) is None:
+            return
 
 
 def _walk(

@@ -26,8 +26,8 @@ from sqlalchemy import (
 )
 
 from temporal_once._store.column_types import Bytewise
-from temporal_once._store.driver import Driver, driver_of
-from temporal_once._store.expressions import Now, among, sql_literal
+from temporal_once._store.driver import Bulk, Driver, driver_of
+from temporal_once._store.expressions import Now, among, execute_many, sql_literal, types_of
 from temporal_once._store.serialization import Origin
 from temporal_once._store.tables import index_queue, operations, terms
 
@@ -79,6 +79,17 @@ def insert_terms(driver: Driver, rows: FromClause) -> Insert:
 def records_among(connection: Connection, serials: Collection[int]) -> FromClause:
     columns = operations.c["serial", "name", "key", "workflow_id", "context", "generation", "sends"]
     return select(*columns).where(among(connection, operations.c.serial, serials)).cte("records")
+
+
+_DELETE = Bulk(
+    types_of(terms), lambda _, old: delete(terms).where(*(c == old[c.key] for c in terms.c))
+)
+
+
+def remove(connection: Connection, serials: Collection[int]) -> None:
+    """Of records that are indexed, and not yet changed or deleted."""
+    rows = connection.execute(terms_of(driver_of(connection), records_among(connection, serials)))
+    execute_many(connection, _DELETE, list(map(tuple, rows)))
 
 
 def enqueue(connection: Connection, serials: Sequence[int]) -> None:

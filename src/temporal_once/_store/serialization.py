@@ -20,6 +20,7 @@ from temporalio.converter import (
 
 from temporal_once import _converter
 from temporal_once._rules.record import Record, Serialized
+from temporal_once._rules.trust import Caller
 from temporal_once._sdk import has_own_conversion
 from temporal_once._store.protocol import Store
 
@@ -42,6 +43,10 @@ class Origin(msgspec.Struct, frozen=True, gc=False, array_like=True):
     @classmethod
     def of(cls, record: Record) -> "Origin":
         return msgspec.json.decode(record.context, type=cls)
+
+    def caller(self) -> Caller:
+        standalone = None if self.workflow_id else self.activity_id
+        return Caller(self.namespace, self.workflow_id, standalone)
 
     def context(self) -> ActivitySerializationContext:
         return ActivitySerializationContext(**msgspec.structs.asdict(self))

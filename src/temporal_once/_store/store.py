@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 from temporal_once._rules.record import Change, Definition, Record
-from temporal_once._store import definitions, operations, schema
+from temporal_once._rules.trust import Caller, StoreStatus, Witness
+from temporal_once._store import definitions, integrity, operations, purging, schema
 from temporal_once._store.batching import Batcher, Flush, drain
 from temporal_once._store.database import Database, DatabaseLike
 from temporal_once._store.driver import FastPath
@@ -59,7 +60,37 @@ class SqlStore:
         return await self.database.read(operations.read_blob, id, reference)
 
     async def declare(self, declared: Sequence[Definition]) -> dict[str, Definition]:
+        if not declared:
+            return await self.database.read(definitions.load)
+        await self.database.write(integrity.compare_clocks)
         return await self.database.write(definitions.declare, declared)
+
+    @property
+    def epoch(self) -> int:
+        return self.database.epoch
+
+    async def status(self) -> StoreStatus:
+        return await self.database.read(integrity.status)
+
+    async def settle_scope(self, proposal: str) -> str:
+        return await self.database.write(integrity.settle_scope, proposal)
+
+    async def add_witness(self) -> Witness:
+        return await self.database.write(integrity.add_witness)
+
+    async def lacks(self, witness: Witness) -> bool:
+        return await self.database.read(integrity.lacks, witness)
+
+    async def report_gap(self, committed_at: float, summary: str) -> None:
+        await self.database.write(integrity.report_gap, committed_at, summary)
+
+    async def report_clock_step(self, left_off_at: float) -> None:
+        await self.database.write(integrity.compare_clocks, left_off_at)
+
+    async def add_caller(self, record: Record, caller: Caller) -> None:
+        await self.database.transact(
+            lambda c: purging.add_caller(c, record, caller), locks=record.id
+        )
 
     def transaction(
         self, *, sync: bool, deadline: float, is_cancelled: Callable[[], bool]

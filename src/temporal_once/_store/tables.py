@@ -24,6 +24,39 @@ from temporal_once._store.column_types import (
 
 metadata = MetaData()
 
+# One row.
+store = Table(
+    "once_store",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("identity", Text, nullable=False),
+    Column("scope", Text),  # null until first use, and empty in a store from format 1
+    Column("upgraded_at", Double, nullable=False),
+    Column("gap_ended_at", Double),
+    Column("restored_at", Double),
+    Column("clock_stepped_at", Double),
+    Column("clock_turned_back_from", Double),
+    Column("clock_offset", Double),  # from a worker's clock, when one last started
+    Column("moved_to", Text),
+    Column("copy_progress", Text),  # set while this store is the unfinished target of a copy
+)
+
+witnesses = Table(
+    "once_witnesses",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("token", Text, nullable=False),
+    Column("at", Double, nullable=False),
+)
+
+# How far each piece of periodic work has got.
+milestones = Table(
+    "once_milestones",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("at", Double, nullable=False),
+)
+
 definitions = Table(
     "once_definitions",
     metadata,
@@ -69,6 +102,17 @@ operations = Table(
     # The journal of a call that met no fault: the detail of revision 1, and the time of revision 2.
     Column("first_claim", Text),
     Column("succeeded_at", Double),
+    Column("rechecking_since", Double),
+    Column("verified_at", Double),
+    Column("recheck_at", Double),
+    Column("uncollected", Text),
+    Index(
+        "once_operations_recheck",
+        "task_queue",
+        "name",
+        "recheck_at",
+        **where("recheck_at IS NOT NULL"),
+    ),
     Index("once_operations_id", "id", unique=True),
     Index(
         "once_operations_check", "task_queue", "name", "check_at", **where("check_at IS NOT NULL")
@@ -129,6 +173,14 @@ index_queue = Table(
     Column("serials", Text, nullable=False),  # with commas between
 )
 
+# Who else has called an operation that has a retention. It is kept while any of them is open.
+callers = Table(
+    "once_callers",
+    metadata,
+    Column("operation", BigInteger, primary_key=True, autoincrement=False),
+    Column("caller", Text, primary_key=True),
+)
+
 blobs = Table(
     "once_blobs",
     metadata,
@@ -137,7 +189,7 @@ blobs = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
-# A review points at an operation, or at a source's subject.
+# A review points at an operation, at a source's subject, or with neither, at the whole store.
 reviews = Table(
     "once_reviews",
     metadata,

@@ -81,7 +81,7 @@ class SharedTransaction:
         def write(connection: Connection) -> bool:
             [won] = operations.write(connection, [change])
             if won:
-                connection.commit()
+                self._database.driver.commit(connection)
             return won
 
         try:

@@ -91,6 +91,10 @@ class Review(View):
     closed_by: str | None
     reason: str | None
 
+    @property
+    def is_of_the_store(self) -> bool:
+        return self.operation is None and self.subject is None
+
 
 class SubjectReview(Review):
     history: list[Entry]

@@ -14,6 +14,7 @@ from temporal_once._converter import with_pydantic
 from temporal_once._guard.declaration import require_duration
 from temporal_once._guard.guard import DEFAULT_LEASE
 from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT
+from temporal_once._rules.text import is_storable
 from temporal_once._store.database import DatabaseLike
 from temporal_once._worker.attempts import AttemptInterceptor
 from temporal_once._worker.handoffs import Handoffs
@@ -35,6 +36,8 @@ class OncePlugin(SimplePlugin):
         shares_with: Other Temporal namespaces whose operations are the same business operations.
         max_result_bytes: Your Temporal server's payload limit.
         sources: The providers whose notifications this worker verifies and delivers.
+        scope: What sets this deployment's references apart from another's at a provider. By
+            default, the id of the namespace that first uses the store. It never changes.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class OncePlugin(SimplePlugin):
         shares_with: Collection[str] = (),
         max_result_bytes: int = TEMPORAL_PAYLOAD_LIMIT,
         sources: Iterable[Source] | None = None,
+        scope: str | None = None,
     ) -> None:
         super().__init__(
             "temporal_once.OncePlugin",
@@ -59,6 +63,10 @@ class OncePlugin(SimplePlugin):
             raise ConfigurationError(
                 "`sweep_every` must be a timedelta of a second or more, or None."
             )
+        if scope is not None and not (isinstance(scope, str) and scope and is_storable(scope)):
+            raise ConfigurationError(
+                f"`scope` takes a name such as 'production-eu', not {scope!r}."
+            )
         if isinstance(shares_with, str):
             raise ConfigurationError(f"`shares_with` takes a list: [{shares_with!r}].")
         if not isinstance(max_result_bytes, int) or max_result_bytes < 1:
@@ -68,7 +76,7 @@ class OncePlugin(SimplePlugin):
             )
         self._store = SharedStore(database, lease)
         self._options = Options(
-            lease, sweep_every, shares_with, max_result_bytes, check_sources(sources or ())
+            lease, sweep_every, shares_with, max_result_bytes, check_sources(sources or ()), scope
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:

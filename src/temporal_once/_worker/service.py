@@ -19,14 +19,19 @@ from temporal_once._sdk import activity_name
 from temporal_once._store.database import Database, DatabaseLike, timeout_for
 from temporal_once._store.store import SqlStore
 from temporal_once._worker.background import Background
+from temporal_once._worker.executions import age_of
 from temporal_once._worker.interceptor import GuardInterceptor
+from temporal_once._worker.registration import namespace_scope, register
 from temporal_once._worker.sources import serve_sources
 from temporal_once._worker.status import status_activity_for
 from temporal_once._worker.sweeper import Sweeper
+from temporal_once._worker.witnesses import last_witness
 from temporal_once.errors import ConfigurationError
 from temporal_once.inbox.api import meter_of
 from temporal_once.inbox.relay import OutboxRelay
 from temporal_once.inbox.sources import Source
+
+_LONGEST_UNCHECKED = 5.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Options:
     shares_with: Collection[str]
     max_result_bytes: int
     sources: Sequence[Source]
+    scope: str | None
 
 
 class SharedStore:
@@ -112,12 +118,14 @@ class Service(GuardInterceptor):
         background = Background(lambda: worker.client, self.guard.runtime.metrics.meter)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._shared.opened())
-            await self.guard.declare(activities)
+            await self._declare(worker.client, activities)
+            self.guard.runtime.age_of = lambda workflow_id: age_of(worker.client, workflow_id)
             stack.push_async_callback(self.guard.close)
             if sources := self._options.sources:
                 served = serve_sources(sources, store.database, background, self._task_queue)
                 await stack.enter_async_context(served)
             stack.push_async_callback(background.close)
+            background.repeat("check of the store", self._check_store, idle=self._check_every)
             background.repeat(
                 "outbox relay", OutboxRelay(store.database, background.client).deliver_due
             )
@@ -127,6 +135,34 @@ class Service(GuardInterceptor):
                 )
                 sweeper.start(background)
             yield
+
+    async def _declare(self, client: Client, activities: Sequence[GuardedActivity]) -> None:
+        store, configured, queue = self._shared.store, self._options.scope, self._task_queue
+        if not activities:
+            return await self.guard.declare(activities)
+        stored = (await store.status()).scope
+        if configured and stored is not None and stored != configured:
+            raise ConfigurationError(
+                f"{store.database} has been used with the scope {stored!r}, and {configured!r} "
+                "would let its operations run again. Leave `scope` out."
+            )
+        scope = configured or (await namespace_scope(client) if stored is None else stored)
+        if self._options.sweep_every:
+            # Before the store is checked, or a sweep in between would look like a lost commit.
+            if witness := await last_witness(client, queue):
+                self.guard.runtime.monitor.remember(witness)
+            await register(client, queue, store, activities, scope)
+        await store.settle_scope(scope)
+        return await self.guard.declare(activities)
+
+    @property
+    def _check_every(self) -> float:
+        """A pooler can hide a failover, so no reconnection has to follow one."""
+        return min(self._options.lease.total_seconds() / 6, _LONGEST_UNCHECKED)
+
+    async def _check_store(self) -> bool:
+        await self.guard.runtime.monitor.check()
+        return False
 
 
 async def fail_without_hanging(worker: Worker, run: Callable[[Worker], Awaitable[None]]) -> None:

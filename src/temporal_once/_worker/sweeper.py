@@ -2,10 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
+import msgspec
 from temporalio import activity, workflow
 from temporalio.client import (
     Client,
@@ -17,7 +19,6 @@ from temporalio.client import (
     ScheduleSpec,
     ScheduleUpdate,
     ScheduleUpdateInput,
-    WorkflowExecutionStatus,
 )
 from temporalio.common import RetryPolicy
 from temporalio.service import RPCError, RPCStatusCode
@@ -26,29 +27,29 @@ from temporalio.worker import PollerBehaviorSimpleMaximum
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.payloads import error_type
+from temporal_once._guard.rechecks import recheck
 from temporal_once._guard.runtime import logger
 from temporal_once._guard.sweep import sweep
 from temporal_once._rules import proof
 from temporal_once._rules.messages import HEARTBEAT_TIMEOUT
 from temporal_once._rules.record import Record
-from temporal_once._store import definitions, housekeeping, search_index, statistics
-from temporal_once._store.housekeeping import SWEEP_PAGE
+from temporal_once._rules.trust import Caller
+from temporal_once._store import definitions, statistics, sweeping
 from temporal_once._store.protocol import update
 from temporal_once._store.store import SqlStore
+from temporal_once._store.sweeping import SWEEP_PAGE
+from temporal_once._worker.abandonment import Abandonment
 from temporal_once._worker.background import Background, heartbeating
+from temporal_once._worker.executions import closed_for
+from temporal_once._worker.purging import purge
 from temporal_once.inbox.relay import RPC_TIMEOUT
 
 SWEEP = "temporal_once.sweep"
+WITNESS = "temporal_once.witness"
+_SWEEPS_OF_GRACE = 3
 _QUERIES_AT_ONCE = 8  # for each kind of operation, and so for each provider
 _SECONDS_PER_ACTIVITY = 20.0
 _ACTIVITIES_PER_RUN = 200  # keeps a run's history small; the next run goes on
-_CLOSED = (
-    WorkflowExecutionStatus.COMPLETED,
-    WorkflowExecutionStatus.FAILED,
-    WorkflowExecutionStatus.CANCELED,
-    WorkflowExecutionStatus.TERMINATED,
-    WorkflowExecutionStatus.TIMED_OUT,
-)
 
 
 def schedule_id(task_queue: str) -> str:
@@ -63,16 +64,21 @@ def sweeper_queue(task_queue: str) -> str:
 @workflow.defn(name="temporal_once.Sweeper", sandboxed=False)
 class SweeperWorkflow:
     @workflow.run
-    async def run(self) -> None:
+    async def run(self) -> Any:
+        """Its result is a witness, which Temporal keeps for the next worker that starts."""
+        retries = RetryPolicy(maximum_attempts=3)
         for _ in range(_ACTIVITIES_PER_RUN):
             more = await workflow.execute_activity(
                 SWEEP,
                 start_to_close_timeout=timedelta(minutes=5),
                 heartbeat_timeout=HEARTBEAT_TIMEOUT,
-                retry_policy=RetryPolicy(maximum_attempts=3),
+                retry_policy=retries,
             )
             if not more:
-                return
+                break
+        return await workflow.execute_activity(
+            WITNESS, start_to_close_timeout=timedelta(minutes=1), retry_policy=retries
+        )
 
 
 class Sweeper:
@@ -92,6 +98,8 @@ class Sweeper:
         self._place = client().namespace, task_queue
         self._guarded_activities = {guarded.name: guarded for guarded in guarded_activities}
         self._every = every
+        grace = _SWEEPS_OF_GRACE * every.total_seconds()
+        self._abandonment = Abandonment(guard.runtime, store.database, client, task_queue, grace)
 
     def start(self, background: Background) -> None:
         background.repeat("sweeper's schedule", self._schedule, idle=1, longest_pause=300)
@@ -103,7 +111,7 @@ class Sweeper:
             "sweeper",
             sweeper_queue(self._task_queue),
             workflows=[SweeperWorkflow],
-            activities=[self.sweep_activity],
+            activities=[self.sweep_activity, self.witness],
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
         )
@@ -111,6 +119,10 @@ class Sweeper:
     @activity.defn(name=SWEEP)
     async def sweep_activity(self) -> bool:
         return await heartbeating(self.sweep())
+
+    @activity.defn(name=WITNESS)
+    async def witness(self) -> dict[str, Any]:
+        return msgspec.structs.asdict(await self._runtime.monitor.add_witness())
 
     async def _sweep_missed(self) -> bool:
         """Every run may go to a worker on the same queue that lacks this one's activities."""
@@ -125,7 +137,12 @@ class Sweeper:
         kinds = (
             self._sweep_kind(guarded, stop_at) for guarded in self._guarded_activities.values()
         )
-        more = await asyncio.gather(*kinds, self._purge(stop_at), self._flag_neglected())
+        more = await asyncio.gather(
+            *kinds,
+            self._purge(stop_at),
+            self._flag_neglected(),
+            self._abandonment.sweep(),
+        )
         return any(more)
 
     async def _refresh_gauges(self) -> bool:
@@ -142,47 +159,53 @@ class Sweeper:
     async def _sweep_kind(
         self, guarded: GuardedActivity, stop_at: float, late_by: float = 0.0
     ) -> bool:
-        ours = *self._place, guarded.name
+        ours, runtime = (*self._place, guarded.name), self._runtime
         pauses = self._pauses(min(proof.LONGEST_PAUSE, guarded.policy.review_after / 4))
+        unsettled = await self._work_through(
+            lambda: self._database.write(sweeping.take_due, ours, pauses, late_by),
+            lambda record: sweep(runtime, guarded, record, self._is_gone),
+            stop_at,
+        )
+        return unsettled or await self._work_through(
+            lambda: self._database.write(
+                sweeping.take_rechecks, ours, self._pauses(proof.LONGEST_PAUSE), late_by
+            ),
+            lambda record: recheck(runtime, guarded, record, self._abandonment.has_left),
+            stop_at + _SECONDS_PER_ACTIVITY,
+        )
+
+    async def _work_through(
+        self,
+        take: Callable[[], Awaitable[list[Record]]],
+        look: Callable[[Record], Awaitable[object]],
+        stop_at: float,
+    ) -> bool:
+        """True if time ran out first."""
 
         async def work(page: list[Record]) -> None:
             while page and time.monotonic() < stop_at:
                 record = page.pop()
                 try:
-                    await sweep(self._runtime, guarded, record, self._is_gone)
+                    await look(record)
                 except Exception as error:
                     logger.warning("Cannot sweep operation %s: %s", record.id, error_type(error))
 
         while time.monotonic() < stop_at:
-            page = await self._database.write(housekeeping.take_due, ours, pauses, late_by)
+            page = await take()
             full = len(page) == SWEEP_PAGE
             await asyncio.gather(*(work(page) for _ in range(_QUERIES_AT_ONCE)))
             if page:  # out of time: those not looked at keep their turn
-                await self._database.write(housekeeping.put_back, page)
+                await self._database.write(sweeping.put_back, page)
             elif not full:
                 return False
         return True
 
     async def _is_gone(self, workflow_id: str) -> bool:
-        try:
-            status = (
-                await self._client()
-                .get_workflow_handle(workflow_id)
-                .describe(rpc_timeout=RPC_TIMEOUT)
-            ).status
-        except RPCError as error:
-            if error.status is RPCStatusCode.NOT_FOUND:
-                return True
-            raise
-        return status in _CLOSED
+        return await closed_for(self._client(), Caller(self._place[0], workflow_id)) is not None
 
     async def _purge(self, stop_at: float) -> bool:
-        """First it indexes what a dead worker left, since only what is indexed can be purged."""
-        write = self._database.write
-        while (
-            await write(search_index.index_some)
-            or await write(housekeeping.purge) == housekeeping.PURGE_BATCH
-        ):
+        pause = 10 * self._every.total_seconds()
+        async for _ in purge(self._database, self._client(), pause=pause):
             if time.monotonic() > stop_at:
                 return True
         return False
@@ -190,7 +213,7 @@ class Sweeper:
     async def _flag_neglected(self) -> bool:
         """Records whose task queue has lost its workers would otherwise wait unseen."""
         page = await self._database.write(
-            housekeeping.take_neglected, self._pauses(proof.LONGEST_PAUSE)
+            sweeping.take_neglected, self._pauses(proof.LONGEST_PAUSE)
         )
         known = await self._database.read(definitions.load) if page else {}
         await asyncio.gather(

@@ -4,6 +4,7 @@ import click
 
 from temporal_once.cli.app import demo, init
 from temporal_once.cli.console import console
+from temporal_once.cli.data import copy, erase, fork
 from temporal_once.cli.inbox import inbox
 from temporal_once.cli.keys import keys
 from temporal_once.cli.operations import operations
@@ -23,6 +24,9 @@ from temporal_once.cli.upkeep import doctor, migrate, purge, restored
         migrate,
         purge,
         restored,
+        copy,
+        fork,
+        erase,
         demo,
         init,
     ],

@@ -11,13 +11,14 @@ from temporal_once.cli.common import (
     codec_option,
     db_option,
     json_option,
+    load,
     print_items,
     print_json,
     progress,
     run_async,
     say,
 )
-from temporal_once.cli.options import duration, limit_option, signed
+from temporal_once.cli.options import attributed, duration, key_fields, limit_option, signed
 
 if TYPE_CHECKING:
     from temporalio.converter import DataConverter
@@ -28,13 +29,6 @@ if TYPE_CHECKING:
 @click.group()
 def operations() -> None:
     """Find operations and read what happened to them."""
-
-
-def _key_fields(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
-    fields = {name.strip(): value for name, _, value in (pair.partition("=") for pair in given)}
-    if len(fields) < len(given) or not all((*fields, *fields.values())):
-        raise click.BadParameter("Write FIELD=VALUE, once for each field.")
-    return fields
 
 
 def _standing(operation: "OperationView") -> str:
@@ -48,7 +42,7 @@ def _standing(operation: "OperationView") -> str:
 @click.option("--name", help="The operation's name, such as charge.")
 @click.option("--tenant", help="The value of a key field called tenant or tenant_id.")
 @click.option(
-    "--key", multiple=True, callback=_key_fields, metavar="FIELD=VALUE", help="Can be repeated."
+    "--key", multiple=True, callback=key_fields, metavar="FIELD=VALUE", help="Can be repeated."
 )
 @click.option("--workflow", metavar="ID", help="The workflow that first called it.")
 @click.option("--older-than", callback=duration, metavar="AGE", help="Such as 90s, 1h30m or 7d.")
@@ -165,3 +159,46 @@ async def reopen(id: str, by: str, reason: str, seen: int, db: str, as_json: boo
         print_json(operation)
     else:
         say(f"Reopened. The next call will send it with the reference {operation.reference}.")
+
+
+@operations.command("import")
+@click.argument("activity", metavar="MODULE:ACTIVITY")
+@click.option(
+    "--request",
+    "arguments",
+    multiple=True,
+    required=True,
+    metavar="JSON",
+    help="Once for each argument.",
+)
+@click.option("--result", required=True, metavar="JSON", help="What it would have returned.")
+@click.option(
+    "--namespace", envvar="TEMPORAL_NAMESPACE", help="By default, the latest operation's."
+)
+@attributed
+@db_option
+@codec_option
+@json_option
+@run_async
+async def import_(
+    activity: str,
+    arguments: tuple[str, ...],
+    result: str,
+    db: str,
+    data_converter: "DataConverter",
+    as_json: bool,
+    **more: Any,
+) -> None:
+    """Record an effect from before the guard, or from a lost record, so that its undo works.
+
+    The activity is not run. Write a method as MODULE:Class.method.
+    """
+    from temporal_once.operator import Operator
+    from temporal_once.operator.contents import parse_json
+
+    args = [parse_json("request", typed) for typed in arguments]
+    async with Operator(db, data_converter=data_converter) as operator:
+        operation = await operator.import_operation(
+            load(activity), *args, result=parse_json("result", result), **more
+        )
+    print_json(operation) if as_json else say(f"Imported as {operation.name} {operation.id}.")

@@ -22,12 +22,23 @@ def signed(command: Command) -> Command:
         metavar="REVISION",
         help="The revision that `show` printed. If there is a later one, this is refused.",
     )(command)
+    return attributed(command)
+
+
+def attributed(command: Command) -> Command:
     command = click.option("--reason", required=True, help="Why. It is stored as plain text.")(
         command
     )
     return click.option(
         "--by", envvar="TEMPORAL_ONCE_OPERATOR", show_envvar=True, required=True, help="Your name."
     )(command)
+
+
+def key_fields(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    fields = {name.strip(): value for name, _, value in (pair.partition("=") for pair in given)}
+    if len(fields) < len(given) or not all((*fields, *fields.values())):
+        raise click.BadParameter("Write FIELD=VALUE, once for each field.")
+    return fields
 
 
 def duration(_: click.Context, __: click.Parameter, typed: str | None) -> timedelta | None:

@@ -39,7 +39,7 @@ def reviews() -> None:
 def _about(review: "Review") -> str:
     if review.operation:
         return f"{review.name} {cell(review.key)}"
-    return f"{review.source} {review.subject}"
+    return "the store" if review.is_of_the_store else f"{review.source} {review.subject}"
 
 
 @reviews.command("list")
@@ -102,9 +102,9 @@ async def recheck(id: int, db: str, as_json: bool) -> None:
 
     async with Operator(db) as operator:
         review = await operator.review(id)
-        if review.operation is None:
-            await operator.recheck_subject(review.source or "", review.subject or "")
-        elif not await operator.recheck(review.operation):
+        if review.source and review.subject:
+            await operator.recheck_subject(review.source, review.subject)
+        elif not review.operation or not await operator.recheck(review.operation):
             raise Failure(wording.NOTHING_TO_ASK, Exit.REFUSED)
     if as_json:
         print_json({"review": id, "rechecking": True})
@@ -144,7 +144,7 @@ async def resolve(
     """Close a review with a decision.
 
     \b
-    Of an operation:
+    Of an operation, or with the last alone, of the whole store:
       applied        The effect happened. Needs --result, unless it is an undo that happened.
       not-applied    Nothing happened, so it may be sent again.
       acknowledged   Dealt with elsewhere. Nothing else changes.
@@ -178,7 +178,7 @@ async def resolve(
             operation = await operator.resolve(
                 id, resolution, seen=seen, by=by, reason=reason, **given
             )
-            outcome = f" {headline(await operator.show(operation.id))}"
+            outcome = f" {headline(await operator.show(operation.id))}" if operation else ""
         else:
             choice = {"state": Snapshot(**given)} if decision == "replace" else given
             await operator.resolve_subject(id, seen=seen, by=by, reason=reason, **choice)

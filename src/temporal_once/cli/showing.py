@@ -93,7 +93,7 @@ def _print_choices(detail: ReviewDetail) -> None:
             ("replace", "With --state STATE, and --version and --data if it has them."),
         )
         return
-    undoing = detail.operation and detail.operation.operation.state == "undoing"
+    undoing = wording.asks_about_undo(detail)
     pattern = f", like {json.dumps(detail.result_shape)}" if detail.result_shape else ""
     meanings = {
         "applied": "The undo happened." if undoing else f"With --result JSON{pattern}.",

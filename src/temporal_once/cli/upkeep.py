@@ -6,6 +6,7 @@ import click
 
 from temporal_once.cli.common import (
     Exit,
+    Failure,
     db_option,
     json_option,
     print_items,
@@ -46,23 +47,39 @@ async def migrate(db: str, as_json: bool) -> None:
         say(f"{database} went from {before or 'no tables'} to schema {after}.")
 
 
+address_option = click.option(
+    "--address",
+    metavar="HOST:PORT",
+    help="Of Temporal. By default from Temporal's own variables and profile, else localhost:7233.",
+)
+
+
 @click.command()
+@address_option
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 @db_option
 @json_option
 @run_async
-async def purge(dry_run: bool, db: str, as_json: bool) -> None:
+async def purge(address: str | None, dry_run: bool, db: str, as_json: bool) -> None:
     """Delete settled records that have outlived their declared retention.
 
-    A purged key runs again. What is unsettled or under review is kept.
+    A purged key runs again. What is unsettled, under review or called by an open workflow is kept.
     """
+    from temporalio.service import RPCError
+
     from temporal_once.operator import Operator, wording
 
     async with Operator(db) as operator:
-        number = await operator.purge(dry_run=True)
-        if not dry_run:
-            with progress("Purging", number) as advance:
-                number = await operator.purge(progress=advance)
+        client, temporal = await _connect(address)
+        if client is None:
+            raise Failure(temporal.detail, Exit.UNAVAILABLE)
+        with progress("Purging") as advance:
+            try:
+                number = await operator.purge(client, dry_run=dry_run, progress=advance)
+            except RPCError as error:
+                raise Failure(
+                    f"Temporal did not say who is open: {error}", Exit.UNAVAILABLE
+                ) from None
     if as_json:
         print_json({"purged": number, "dry_run": dry_run})
     else:
@@ -76,8 +93,8 @@ async def purge(dry_run: bool, db: str, as_json: bool) -> None:
 async def restored(db: str, as_json: bool) -> None:
     """Say that the database was restored from a backup.
 
-    Run it before the workers start. A retry of an activity that was scheduled before now, and has
-    lost its record, is then put in doubt instead of being sent. The runbook has the other steps.
+    Workers notice most restores by themselves. This also lets them start on a new store, in place
+    of one that is lost. They then ask the provider before they trust a missing or old record.
     """
     from temporal_once.operator import Operator
 
@@ -86,16 +103,11 @@ async def restored(db: str, as_json: bool) -> None:
     if as_json:
         print_json({"restored": True})
     else:
-        say("Workers that start from now on will ask before they retry what has no record.")
-        say("First attempts, resets and undos are not covered. Follow the runbook for those.")
+        say("Workers will ask before they trust a missing or old record. See `reviews list`.")
 
 
 @click.command()
-@click.option(
-    "--address",
-    metavar="HOST:PORT",
-    help="Of Temporal. By default from Temporal's own variables and profile, else localhost:7233.",
-)
+@address_option
 @click.option(
     "--max-result-bytes",
     type=click.IntRange(1, 2**31 - 1),

@@ -36,7 +36,7 @@ async def on_review(operator: Operator, request: Request, form: Form) -> str:
     decision: Any = form.get("decision")
     if not decision:
         raise DecisionRefused("Choose a decision.")
-    if review.operation:
+    if review.subject is None:
         typed = form.get("result", "").strip() if decision == "applied" else ""
         result = {"result": parse_json("result", typed)} if typed else {}
         await operator.resolve(

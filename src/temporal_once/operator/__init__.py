@@ -2,6 +2,7 @@
 
 from temporal_once._rules.reviews import ReviewKind
 from temporal_once._rules.states import State
+from temporal_once._store.erasing import Erasure
 from temporal_once._store.search import Filter
 from temporal_once._store.views import (
     Content,
@@ -18,6 +19,7 @@ from temporal_once._store.views import (
 )
 from temporal_once.errors import DecisionRefused
 from temporal_once.operator.api import Operator
+from temporal_once.operator.moving import cancel_copy, copy_store, fork_store
 from temporal_once.operator.views import Check, OperationDetail, ReviewDetail, SubjectDetail
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "Content",
     "DecisionRefused",
     "Entry",
+    "Erasure",
     "Filter",
     "Finding",
     "Interval",
@@ -41,4 +44,7 @@ __all__ = [
     "State",
     "Subject",
     "SubjectDetail",
+    "cancel_copy",
+    "copy_store",
+    "fork_store",
 ]

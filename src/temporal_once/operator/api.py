@@ -1,32 +1,45 @@
 """The operator's API."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import unicodedata
+from collections.abc import AsyncIterator, Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, Self, get_args
 
+from msgspec.structs import replace
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DataConverter
+from temporalio.exceptions import ApplicationError
 
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.declaration import require_declaration
+from temporal_once._guard.guard import DEFAULT_LEASE
 from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
 from temporal_once._rules import decisions
 from temporal_once._rules.record import Change, Definition, Policy, Record
 from temporal_once._rules.reviews import Signature
 from temporal_once._rules.sending import Outcome, OutcomeKind
 from temporal_once._rules.states import State
+from temporal_once._rules.text import is_storable
+from temporal_once._rules.trust import with_safe_times
 from temporal_once._store import (
     definitions,
-    housekeeping,
+    erasing,
+    integrity,
     operations,
     reviews,
     search,
     search_index,
     statistics,
 )
-from temporal_once._store.database import Database, DatabaseLike
+from temporal_once._store.database import LONG_TIMEOUT, Database, DatabaseLike
+from temporal_once._store.erasing import Erasure
 from temporal_once._store.operation_views import find_operation, history_of
+from temporal_once._store.protocol import reread
 from temporal_once._store.search import Filter
+from temporal_once._store.serialization import Origin
 from temporal_once._store.store import SqlStore
 from temporal_once._store.views import (
     Entry,
@@ -38,6 +51,7 @@ from temporal_once._store.views import (
     Review,
     Subject,
 )
+from temporal_once._worker.purging import purge
 from temporal_once.errors import ConfigurationError, DecisionRefused
 from temporal_once.inbox import Inbox, Snapshot
 from temporal_once.operator import doctor
@@ -175,6 +189,8 @@ class Operator:
         # The review is read first, so its revision never covers evidence that is not shown.
         found = await self.review(review)
         history = await self.review_history(review)
+        if found.is_of_the_store:
+            return ReviewDetail(review=found, history=history, refusals={"acknowledged": None})
         if found.operation is None:
             subject = await self._subjects.one(found.source or "", found.subject or "")
             claims = await self._subjects.claims(history)
@@ -214,8 +230,10 @@ class Operator:
         reason: str,
         result: Any = NO_RESULT,
         any_shape: bool = False,
-    ) -> OperationView:
+    ) -> OperationView | None:
         """Close an operation's review, and wake the workflows that wait on the operation.
+
+        A review of the whole store can only be acknowledged, and gives None.
 
         Args:
             seen: The operation's revision when you looked. If it has changed, this is refused.
@@ -224,13 +242,19 @@ class Operator:
         """
         signature = decisions.sign(by, reason)
         found = await self._open_review(review)
+        if found.is_of_the_store:
+            if resolution != "acknowledged":
+                raise DecisionRefused(f"Review {review} is about the whole store. Acknowledge it.")
+            if not await self._database.write(integrity.close_gap, seen, resolution, signature):
+                raise DecisionRefused("The store has lost more since you looked. Look again.")
+            return None
         if found.operation is None:
             raise DecisionRefused(f"Review {review} is about a subject. Decide on its state.")
         record = await self._as_seen(found.operation, seen)
         if record.revision != found.revision:
             raise decisions.stale(record)
         change = await self._decide(record, found, resolution)
-        if resolution == "applied" and record.state is not State.UNDOING:
+        if resolution == "applied" and not decisions.means_undone(record.state, found.kind):
             if result is NO_RESULT:
                 raise DecisionRefused("Give the result that the activity would have returned.")
             if not any_shape:
@@ -258,9 +282,10 @@ class Operator:
             state: What to store, if none of them does.
         """
         found = await self._open_review(review)
-        if found.operation:
+        if found.subject is None:
             raise DecisionRefused(
-                f"Review {review} is about an operation. Decide whether it was applied."
+                f"Review {review} is about an operation, or the store. Decide whether it was "
+                "applied, or acknowledge it."
             )
         subject = await self._subjects.one(found.source or "", found.subject or "")
         if claim is not None:
@@ -285,6 +310,53 @@ class Operator:
         record = await self._as_seen(operation, seen)
         return await self._commit(decisions.reopened(record, await self._policy(record)), signature)
 
+    async def import_operation(
+        self,
+        activity: Callable[..., Any],
+        *args: Any,
+        result: Any,
+        by: str,
+        reason: str,
+        namespace: str | None = None,
+    ) -> OperationView:
+        """Record an effect from before the guard, or from a lost record, so that its undo works.
+
+        Args:
+            activity: The guarded function or method. It is not run.
+            args: Its arguments, which give the key. They and the result may be plain JSON.
+            namespace: Where its workflows run. By default, where the latest operation's did.
+        """
+        signature = decisions.sign(by, reason)
+        guarded = GuardedActivity(
+            require_declaration(activity, "An import"), activity, DEFAULT_LEASE
+        )
+        guarded.scope = (await self._store.status()).scope or ""
+        latest = next(iter(await self.operations(limit=1)), None)
+        place = namespace or (latest.namespace if latest else "default")
+        origin = Origin(place, "import", guarded.activity_name, latest.task_queue if latest else "")
+        try:
+            request = await self._payloads.request(guarded, origin, args, typed=False)
+            record = await reread(self._store, request.blank)
+            await self._payloads.require_same_meaning(request, record)
+        except ApplicationError as error:
+            if not error.non_retryable:
+                raise
+            raise DecisionRefused(error.message) from None
+        policy = await self._policy(record)
+        await self._require_codec(record if record.revision else replace(record, request=None))
+        serializer = self._payloads.serializers.of(record)
+        try:
+            serializer.decode(
+                serializer.converter.to_payloads([result])[0], guarded.parameters.result_hint
+            )
+        except Exception as error:
+            raise DecisionRefused(
+                f"The result does not fit what {guarded.name} returns ({type(error).__name__})."
+            ) from None
+        outcome = await self._payloads.success(record, result)
+        change = decisions.imported(record, policy, outcome, request.payloads_for(record))
+        return await self._commit(change, signature)
+
     async def recheck(self, operation: str) -> bool:
         """Have a worker ask the provider again. False if it is settled, or has no status query."""
         detail = await self.show(operation)
@@ -297,25 +369,55 @@ class Operator:
         await self._inbox.requery(source, subject)
 
     async def purge(
-        self, *, dry_run: bool = False, progress: Callable[[int], object] = lambda purged: None
+        self,
+        client: Client,
+        *,
+        dry_run: bool = False,
+        progress: Callable[[int], object] = lambda purged: None,
     ) -> int:
-        """Delete the settled records that have outlived their retention. Returns how many."""
-        if dry_run:
-            return await self._database.read(housekeeping.count_purgeable)
+        """Delete the settled records that have outlived their retention. Returns how many.
+
+        Temporal is asked about their callers: a record is kept while any of them is open.
+        """
         total = 0
-        while await self._database.write(search_index.index_some):
-            pass
-        while purged := await self._database.write(housekeeping.purge):
-            total += purged
-            progress(total)
+        async for purged in purge(self._database, client, dry_run=dry_run):
+            progress(total := total + purged)
         return total
 
-    async def mark_restored(self) -> None:
-        """Say that records may be missing. Call it while the workers are stopped.
+    async def erase(
+        self,
+        *,
+        key: Mapping[str, str] | None = None,
+        subject: str | None = None,
+        source: str | None = None,
+        by: str,
+        reason: str,
+        dry_run: bool = False,
+    ) -> Erasure:
+        """Remove one customer's or order's data for good. It is refused if any is unsettled.
 
-        A retry of an activity scheduled before now, if it has no record, is then put in doubt.
+        Args:
+            key: Values of key fields, as in `Filter`. The operations' undos and subjects go too.
+            subject: A subject and those below it, in `source` or else in every source.
+            reason: It is stored with `by`, so it should not name the customer.
         """
-        await self._database.write(housekeeping.restart_adoption)
+        signature, key = decisions.sign(by, reason), dict(key or {})
+        given = [*key, *key.values(), *([] if subject is None else [subject])]
+        if not given or not all(isinstance(t, str) and t.strip() and is_storable(t) for t in given):
+            raise DecisionRefused("Say what to erase: a key field's value, or a subject, as text.")
+        subject = subject and unicodedata.normalize("NFC", subject)
+        slowly = partial(self._database.transact, timeout=LONG_TIMEOUT)
+        erasure = await slowly(lambda c: erasing.find(c, key, subject, source), writes=False)
+        await self._database.read(erasing.require_settled, erasure)
+        if not dry_run:
+            while await self._database.write(search_index.index_some):
+                pass
+            await slowly(lambda connection: erasing.erase(connection, erasure, signature))
+        return erasure
+
+    async def mark_restored(self) -> None:
+        """Say that records may be missing, where the workers cannot tell by themselves."""
+        await self._database.write(integrity.mark_restored)
 
     async def diagnose(
         self, client: Client | None, *, max_result_bytes: int = TEMPORAL_PAYLOAD_LIMIT
@@ -332,10 +434,11 @@ class Operator:
                 change = decisions.applied(
                     record, policy, kind, outcome or Outcome(OutcomeKind.SUCCEEDED)
                 )
-                if outcome is None and record.state is not State.UNDOING:
+                if outcome is None and not decisions.means_undone(record.state, kind):
                     await self._require_codec(record)
                 return change
             case "not_applied":
+                record = with_safe_times(record, policy, await self._store.status())
                 return decisions.not_applied(record, policy, kind)
             case "acknowledged":
                 return decisions.acknowledged(record, policy, kind)

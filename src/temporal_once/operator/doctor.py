@@ -8,8 +8,9 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_once._store import schema, statistics
+from temporal_once._store import integrity, schema, statistics
 from temporal_once._store.database import Database
+from temporal_once._worker.registration import read_registration, registration_id
 from temporal_once._worker.sweeper import schedule_id, sweeper_queue
 from temporal_once.operator.views import Check
 from temporal_once.operator.wording import count, duration
@@ -28,7 +29,12 @@ async def diagnose(database: Database, client: Client | None, max_result_bytes: 
     ]
     if client:
         places = await database.read(statistics.task_queues)
-        checks += [await _sweeper(client, *place) for place in places]
+        identity = (await database.read(integrity.status)).identity
+        for place in places:
+            checks += [
+                await _sweeper(client, *place),
+                await _registration(client, identity, *place),
+            ]
     backlog = await database.read(statistics.backlog)
     unattended = await database.read(statistics.unattended)
     near = int(max_result_bytes * _NEAR_THE_LIMIT)
@@ -82,6 +88,25 @@ def _warn_if(wrong: bool, name: str, finding: str, remedy: str) -> Check:
     if wrong:
         return Check(name=name, status="warning", detail=f"{finding} {remedy}")
     return Check(name=name, status="ok", detail=finding)
+
+
+async def _registration(client: Client, identity: str, namespace: str, task_queue: str) -> Check:
+    name, there = (
+        f"store of {namespace}/{task_queue}",
+        Client(client.service_client, namespace=namespace),
+    )
+    try:
+        known = await read_registration(there, registration_id(task_queue))
+        why = "Its workers have `sweep_every=None`, or Temporal denies them Schedules."
+    except RPCError as error:
+        known, why = None, f"Temporal did not say: {error.message}"
+    if known is None:
+        return Check(
+            name=name, status="warning", detail=f"Nothing keeps its workers to one store. {why}"
+        )
+    if known.store != identity:
+        return Check(name=name, status="failed", detail=f"Its workers use another, {known.store}.")
+    return Check(name=name, status="ok", detail="Its workers start only on this one.")
 
 
 async def _sweeper(client: Client, namespace: str, task_queue: str) -> Check:

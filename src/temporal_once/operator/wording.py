@@ -6,9 +6,10 @@ from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from temporal_once._rules.decisions import means_undone
 from temporal_once._rules.states import State
 from temporal_once._store.views import Content, Entry, Finding, LogEntry
-from temporal_once.operator.views import OperationDetail
+from temporal_once.operator.views import OperationDetail, ReviewDetail
 
 STATES = {
     State.OPEN: "Not applied so far. It may still be sent.",
@@ -25,7 +26,7 @@ REQUERIED = "A worker will run the source's status query, if it has one."
 NOTHING_TO_ASK = "There is nothing to ask: the operation is settled, or has no status query."
 NO_RECORD = (
     "No operation matches. Values must match whole, and in case. A record is also missing once it "
-    "has been purged, or after a restore."
+    "has been purged or erased, or after a restore."
 )
 
 _EVENTS = {
@@ -61,6 +62,14 @@ _EVENTS = {
     "resolved_undone": "A person decided that it was undone",
     "acknowledged": "A person acknowledged the review",
     "reopened": "A person reopened it",
+    "imported": "A person imported it with its result",
+    "erased": "A person erased its data",
+    "suspected": "The store may have lost an earlier attempt",
+    "verified": "The provider showed no later undo or attempt that the store had lost",
+    "rechecked": "The provider has been asked again for long enough",
+    "found_late": "Asked again, the provider showed an effect that the store does not have",
+    "collected": "A caller got its result",
+    "seen_to": "A later run saw to it",
 }
 REASONS = {
     "repeat": "The same id and content came before.",
@@ -100,13 +109,21 @@ def contrary_evidence(detail: OperationDetail) -> list[str]:
     return [
         f"{review.kind.handling.warning} See review {review.id}."
         for review in detail.reviews
-        if review.kind.handling.warning and review.resolution != "resolved_applied"
+        if review.kind.handling.warning
+        and review.resolution != "resolved_applied"
+        and not (review.closed_at and review.kind.handling.awaits_outcome)
     ]
 
 
 def verdict(detail: OperationDetail) -> str:
     """The answer to "did it happen?"."""
     return " ".join(contrary_evidence(detail)) or STATES[detail.operation.state]
+
+
+def asks_about_undo(detail: ReviewDetail) -> bool:
+    return bool(
+        detail.operation and means_undone(detail.operation.operation.state, detail.review.kind)
+    )
 
 
 def steps(timeline: Iterable[Entry]) -> list[Step]:

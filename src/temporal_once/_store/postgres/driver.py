@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -36,7 +37,7 @@ from temporal_once._rules.record import Change
 from temporal_once._store.driver import Bulk, Driver, FastPath, Fault, Host
 from temporal_once._store.expressions import sql_literal
 from temporal_once._store.postgres import statements
-from temporal_once._store.postgres.statements import LOCK_WAIT, STANDBY
+from temporal_once._store.postgres.statements import LIMITS, REPLICATION_WAIT, STANDBY, UNREPLICATED
 from temporal_once.errors import ConfigurationError
 
 _MIGRATION_LOCK = int.from_bytes(b"t-once")
@@ -48,7 +49,9 @@ _SEVERAL_HOSTS = {"connect_timeout": "2", "target_session_attrs": "read-write"}
 # Settings of the transaction, because behind a pooler those of the session reach other clients.
 _BEGIN = text(
     "SELECT pg_is_in_recovery(), current_setting('lock_timeout'), "
-    f"current_setting('statement_timeout'), set_config('lock_timeout', '{LOCK_WAIT}', true), "
+    "current_setting('statement_timeout'), "
+    "concat(pg_postmaster_start_time(), CAST(to_regclass('once_operations') AS oid)), "
+    f"{LIMITS.format(local='true')}, "
     "set_config('statement_timeout', :limit, true), "
     "set_config('idle_in_transaction_session_timeout', :limit, true)"
 )
@@ -70,7 +73,7 @@ _FAULTS = {
 
 class Postgres(Driver):
     has_row_locks = True
-    prefers_threads = False
+    is_embedded = False
 
     def checked_url(self, url: URL) -> URL:
         if "@" in f"{url.host}{url.database}":
@@ -121,11 +124,37 @@ class Postgres(Driver):
             )
         return None
 
-    def begin(self, connection: Connection, *, writes: bool, standby: bool, timeout: float) -> None:
+    def begin(
+        self, connection: Connection, *, writes: bool, standby: bool, timeout: float
+    ) -> object:
         found = connection.execute(_BEGIN, {"limit": _milliseconds(timeout)}).one()
         if found[0] and not standby:
             raise OSError(STANDBY)
         connection.info["once_limits"] = {"lock": found[1], "run": found[2]}
+        return found[3]
+
+    def commit(self, connection: Connection) -> None:
+        dbapi: Any = connection.connection.driver_connection
+        sources: list[str | None] = []
+        with ExitStack() as listening:
+            if hasattr(dbapi, "add_notice_handler"):  # psycopg
+                dbapi.add_notice_handler(
+                    hear := lambda notice: sources.append(notice.source_function)
+                )
+                listening.callback(dbapi.remove_notice_handler, hear)
+            elif hasattr(dbapi, "add_log_listener"):  # asyncpg
+                dbapi.add_log_listener(
+                    log := lambda _, notice: sources.append(notice.server_source_function)
+                )
+                listening.callback(dbapi.remove_log_listener, log)
+            connection.commit()
+        if REPLICATION_WAIT in sources:
+            raise OSError(UNREPLICATED)
+
+    def restart_numbers(self, connection: Connection, table: Table) -> None:
+        if (column := table.autoincrement_column) is not None:
+            sequence = func.pg_get_serial_sequence(table.name, column.name)
+            connection.execute(select(func.setval(sequence, func.max(column))))
 
     def hand_over(self, connection: Connection, seconds: float, timeout: float) -> None:
         # The body may be idle for as long as its attempt lasts, so TCP has to notice a lost host.

@@ -15,13 +15,19 @@ from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
 
 from temporal_once._store.driver import Host
-from temporal_once._store.postgres.statements import LOCK_WAIT, SETS_LOCK_WAIT, STANDBY
+from temporal_once._store.postgres.statements import (
+    LIMITS,
+    REPLICATION_WAIT,
+    SETS_LIMITS,
+    STANDBY,
+    UNREPLICATED,
+)
 
 # A plan made while the table was small would scan it, and a prepared statement keeps its plan.
 _SETTINGS = (
     "SET plan_cache_mode = force_generic_plan; SET jit = off; SET enable_seqscan = off; "
     "SET enable_bitmapscan = off; SET enable_mergejoin = off; "
-    f"SET default_transaction_isolation = 'read committed'; SET lock_timeout = '{LOCK_WAIT}'"
+    f"SET default_transaction_isolation = 'read committed'; SELECT {LIMITS.format(local='false')}"
 )
 _BINARY = int(pq.Format.BINARY)
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
@@ -39,23 +45,33 @@ class DedicatedConnection:
             f"{_SETTINGS}; SET statement_timeout = {host.timeout * 1000:.0f}; {planning}"
         )
         self._link: _Link | None = None
+        self._table: int | None = None
         host.on_discard.append(self._discard)
 
     async def run(self, sql: str, parameters: Sequence[bytes | None]) -> PGresult:
         """The parameters are in binary format. Read the result with `rows`."""
         try:
-            if self._link and self._link.is_open:
-                try:
-                    return await self._link.run(sql, parameters)
-                except psycopg.Error:
-                    # The server may have dropped it while idle. Repeating the statement is safe:
-                    # a compare-and-swap does not apply twice.
-                    if self._link.is_open:
-                        raise
-            self._link = await self._connect()
-            return await self._link.run(sql, parameters)
+            result = await self._run(sql, parameters)
         except (psycopg.Error, OSError) as error:
             raise self._host.failure(error) from None
+        # A dump can replace the tables under a connection. Each result names its table for free.
+        table = result.ftable(result.nfields > 1)
+        if table != self._table:
+            self._table = table
+            self._host.epoch += 1
+        return result
+
+    async def _run(self, sql: str, parameters: Sequence[bytes | None]) -> PGresult:
+        if self._link and self._link.is_open:
+            try:
+                return await self._link.run(sql, parameters)
+            except psycopg.Error:
+                # The server may have dropped it while idle. Repeating the statement is safe:
+                # a compare-and-swap does not apply twice.
+                if self._link.is_open:
+                    raise
+        self._link, self._table = await self._connect(), None
+        return await self._link.run(sql, parameters)
 
     def rows(self, result: PGresult) -> list[tuple[Any, ...]]:
         """All the statements of one connection must return the same columns."""
@@ -96,6 +112,8 @@ class _Link:
         self.prepares = False
         self.loader = Transformer(connection)
         self._libpq = connection.pgconn
+        self._libpq.notice_handler = self._notice
+        self._is_unreplicated = False
         self._socket = connection.pgconn.socket
         self._timeout = timeout
         self._sent_at = 0.0
@@ -117,7 +135,7 @@ class _Link:
                 libpq.send_query_prepared(name, values, [_BINARY] * len(values), _BINARY)
             elif self.prepares:
                 name = b"once_%d" % len(self._prepared)
-                libpq.send_prepare(name, sql.replace(SETS_LOCK_WAIT, "true").encode())
+                libpq.send_prepare(name, sql.replace(SETS_LIMITS, "true").encode())
             else:
                 libpq.send_query_params(
                     sql.encode(), values, None, [_BINARY] * len(values), _BINARY
@@ -137,10 +155,17 @@ class _Link:
             self._loop.call_soon(self.close_when_idle)  # once the caller has read the rows
         if result.status == _FAILED:
             raise psycopg.errors.error_from_result(result)
+        if self._is_unreplicated:
+            self.close()
+            raise OSError(UNREPLICATED)
         if name and sql not in self._prepared:
             self._prepared[sql] = name
             return await self.run(sql, values)
         return result
+
+    def _notice(self, notice: PGresult) -> None:
+        source = notice.error_field(pq.DiagnosticField.SOURCE_FUNCTION)
+        self._is_unreplicated |= source == REPLICATION_WAIT.encode()
 
     def _watch(self) -> None:
         """One timer serves many runs: setting one for each would cost a lone caller."""

@@ -33,8 +33,18 @@ from temporal_once._store.tables import index_queue, journal, operations
 
 # Longer than another worker's commit. A batch that waits longer holds up its neighbours.
 LOCK_WAIT = "100ms"
-# A condition that is always true. Behind a pooler, only the statement itself can set its timeout.
-SETS_LOCK_WAIT = f"(SELECT set_config('lock_timeout', '{LOCK_WAIT}', true)) IS NOT NULL"
+# The settings of every write. A weaker commit could be acknowledged, and then lost in a failover.
+LIMITS = (
+    f"set_config('lock_timeout', '{LOCK_WAIT}', {{local}}) || "
+    "set_config('client_min_messages', 'warning', {local}) || "
+    "set_config('synchronous_commit', CASE current_setting('synchronous_commit') "
+    "WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, {local})"
+)
+# A condition that is always true. Behind a pooler, only the statement itself can set them.
+SETS_LIMITS = f"(SELECT {LIMITS.format(local='true')}) IS NOT NULL"
+# The function that warns when a commit's wait for its synchronous standby is cut short.
+REPLICATION_WAIT = "SyncRepWaitForLSN"
+UNREPLICATED = "a commit did not reach the synchronous standby"
 STANDBY = "it is a standby, whose records may be out of date"
 
 Query = tuple[str, list[bytes | None]]  # SQL, and its parameters in binary format
@@ -66,7 +76,7 @@ def _compiled(statement: Any) -> str:
 
 
 def _for_libpq(statement: _Writing) -> str:
-    return _compiled(statement.where(text(SETS_LOCK_WAIT)))
+    return _compiled(statement.where(text(SETS_LIMITS)))
 
 
 class FastWrite:

@@ -1,5 +1,6 @@
 """SQLite, in WAL mode, with every commit synced."""
 
+import os
 import sqlite3
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -53,7 +54,7 @@ _FAULTS = {
 
 class Sqlite(Driver):
     has_row_locks = False
-    prefers_threads = True
+    is_embedded = True
 
     def checked_url(self, url: URL) -> URL:
         if url.host or url.database in (None, "", ":memory:") or url.query.get("mode") == "memory":
@@ -83,9 +84,12 @@ class Sqlite(Driver):
         if not create and not Path(engine.url.database or "").exists():
             raise ConfigurationError(f"There is no database at {engine.url}. Check the path.")
 
-    def begin(self, connection: Connection, *, writes: bool, standby: bool, timeout: float) -> None:
+    def begin(
+        self, connection: Connection, *, writes: bool, standby: bool, timeout: float
+    ) -> object:
         options: dict[str, Any] = {_READ_ONLY: not writes}
         connection.execution_options(**options).begin()
+        return fast_path.mark(connection.connection.cursor(), connection.info)
 
     def abort(self, connection: Any) -> None:
         if isinstance(connection, sqlite3.Connection):
@@ -134,11 +138,14 @@ def _built(driver: Driver, bulk: Bulk) -> str:
     return compiled(bulk.build(driver, numbered(bulk.columns)))
 
 
-def _on_connect(connection: Any, _: Any) -> None:
+def _on_connect(connection: Any, record: Any) -> None:
     connection.isolation_level = None  # `_on_begin` starts transactions instead
     cursor = connection.cursor()
     for pragma in _PRAGMAS:
         cursor.execute(f"PRAGMA {pragma}")
+    cursor.execute("SELECT file FROM pragma_database_list WHERE name = 'main'")
+    [(path,)] = cursor.fetchall()
+    record.info[fast_path.FILE] = path, os.stat(path).st_ino
     cursor.close()
 
 

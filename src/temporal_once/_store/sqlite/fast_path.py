@@ -1,7 +1,8 @@
 """First claims and prompt successes on the DBAPI's cursor: SQLAlchemy costs more than SQLite."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,11 +19,21 @@ from temporal_once._store.tables import index_queue, operations
 
 # A writer takes SQLite's lock first: upgrading a read to a write fails at once instead of waiting.
 BEGIN_WRITING = "BEGIN IMMEDIATE"
+FILE = "once_file"  # the path and inode that a connection opened, in its `info`
 
 
 @compiles(Now, "sqlite")
 def _now(*_: Any, **__: Any) -> str:
     return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+def mark(cursor: DBAPICursor, info: Mapping[Any, Any]) -> object:
+    """Changes when another file takes the database's place, or a backup is loaded into it."""
+    path, inode = info[FILE]
+    if os.stat(path).st_ino != inode:
+        raise OSError("its file has been replaced")
+    cursor.execute("PRAGMA schema_version")
+    return inode, cursor.fetchall()
 
 
 def numbered(names: Iterable[str]) -> Columns:
@@ -63,6 +74,7 @@ class Writer:
         self._host = host
         self._thread = ThreadPoolExecutor(1, "temporal-once-writer")
         self._connection: PoolProxiedConnection | None = None  # only that thread touches it
+        self._mark: object = None
         host.on_discard.append(self._discard)
 
     async def write(self, changes: list[Change]) -> list[bool]:
@@ -83,6 +95,9 @@ class Writer:
         try:
             cursor = self._connection.cursor()
             cursor.execute(BEGIN_WRITING)
+            found = mark(cursor, self._connection.info)
+            self._host.epoch += found != self._mark
+            self._mark = found
             written = write(cursor, changes)
             cursor.execute("COMMIT")
         except BaseException:

@@ -1,0 +1,270 @@
+"""Asks the provider before acting on a record that the store may have lost or rolled back."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from msgspec.structs import replace
+
+from temporal_once._guard import outcomes, undo
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.call import Call, Inquiry, Request
+from temporal_once._guard.reconcile import ask
+from temporal_once._guard.runtime import Runtime
+from temporal_once._rules import closing, decisions, gaps
+from temporal_once._rules.proof import Answer, AnswerKind
+from temporal_once._rules.record import Change, Policy, Record, Serialized
+from temporal_once._rules.states import REFUSED, UNANSWERED, State
+from temporal_once._rules.trust import is_suspect
+from temporal_once._store.protocol import reread, update
+from temporal_once.errors import InvalidRequest
+
+_ABSENT = (AnswerKind.NOT_FOUND, AnswerKind.DECLINED)
+_CANNOT_ASK = Answer(AnswerKind.ERROR, unreadable=True)
+_LONGEST_PAUSE = 5.0
+_PAUSE_UNDER_REVIEW = 30.0
+
+
+async def ask_once(runtime: Runtime, request: Request) -> Record:
+    """For a retry that finds no record, although no gap is known. Only a sign of it stops it."""
+    guarded, blank = request.guarded, request.blank
+    answer = await ask(runtime, guarded, blank, args=request.args)
+    payloads = request.payloads_for(blank)
+    if answer.kind is AnswerKind.APPLIED and answer.outcome:
+        await runtime.store.write(gaps.found(blank, guarded.policy, answer.outcome, payloads))
+    elif answer.kind in (AnswerKind.PENDING, AnswerKind.NEEDS_REVIEW):
+        signs = replace(blank, witnessed=True)
+        await runtime.store.write(gaps.suspected(signs, guarded.policy, payloads))
+    else:
+        return blank
+    return await reread(runtime.store, blank)
+
+
+class _Wait(Exception):
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
+class Verification:
+    """Of the request's own record, or else of the one that it undoes."""
+
+    def __init__(
+        self, runtime: Runtime, request: Request, call: Call | Inquiry, *, of_original: bool = False
+    ) -> None:
+        self._runtime = runtime
+        self._request = request
+        self._call = call
+        self._of_original = of_original
+        self._guarded = (of_original and request.guarded.original) or request.guarded
+        self._policy = self._guarded.policy
+
+    async def run(self, record: Record) -> Record:
+        """A reading that can be acted on. Raises `OutcomeUnknown` if there is none in time."""
+        runtime, call = self._runtime, self._call
+        while True:
+            record = await runtime.monitor.read(record, self._policy)
+            try:
+                if not await self._is_suspect(record) or await self._look(record):
+                    return record
+            except _Wait as wait:
+                pause = min(wait.seconds, _LONGEST_PAUSE)
+                left = call.deadline - runtime.loop.time() if isinstance(call, Call) else 0
+                if (
+                    pause + 1 > left
+                    or record.review
+                    or (isinstance(call, Call) and call.is_cancelled())
+                ):
+                    retry_in = timedelta(seconds=min(wait.seconds, _PAUSE_UNDER_REVIEW))
+                    raise outcomes.unknown(record, retry_in=retry_in) from None
+                await asyncio.sleep(pause)
+
+    async def _is_suspect(self, record: Record) -> bool:
+        status = self._runtime.monitor.status
+        if status.gap_ended_at is None or not is_suspect(record, status.gap_ended_at):
+            return False
+        self._gap_ended_at = status.gap_ended_at
+        is_lost_original = self._of_original and not record.revision
+        return status.gap_is_open or (is_lost_original and await self._is_caller_old())
+
+    async def _is_caller_old(self) -> bool:
+        runtime, workflow_id = self._runtime, self._call.origin.workflow_id
+        age = self._call.age
+        if runtime.age_of and workflow_id:
+            try:
+                age = await runtime.age_of(workflow_id)
+            except Exception:
+                age = math.inf
+        return age >= runtime.monitor.now() - self._gap_ended_at
+
+    async def _look(self, record: Record) -> bool:
+        """True if the record can be acted on as it is, and False if it must be read again."""
+        if record.state is State.SUCCEEDED:
+            return self._of_original or await self._look_for_undo(record)
+        if self._guarded.declaration.transactional:
+            return True  # its effect was lost with its record
+        if record.state is State.OPEN:
+            return await self._look_for_send(record)
+        if record.state in REFUSED and not record.undo and record.request is not None:
+            return await self._look_for_reopening(record)
+        if record.state in UNANSWERED and not record.undo and self._policy.absent_after is not None:
+            return await self._look_past_doubt(record)
+        return True
+
+    async def _look_for_send(self, record: Record) -> bool:
+        policy = self._policy
+        payloads: tuple[Serialized, ...] = ()
+        if not (record.revision or self._of_original):
+            payloads = self._request.payloads_for(record)
+        # If it was refused and reopened in the gap, the effect has the next reference.
+        for candidate in (record, _next_generation(record)):
+            began = self._runtime.monitor.now()
+            answer = await self._ask(self._guarded, candidate)
+            if answer.kind is AnswerKind.APPLIED and answer.outcome:
+                if not record.revision and (asked := await self._as_request_of(self._guarded)):
+                    candidate = replace(asked.blank, generation=candidate.generation)
+                    payloads = asked.payloads_for(candidate)
+                return await self._write(gaps.found(candidate, policy, answer.outcome, payloads))
+            is_clear = answer.kind is AnswerKind.NOT_FOUND or (
+                answer.kind is AnswerKind.DECLINED
+                and (self._of_original or candidate is not record)
+            )
+            if not (is_clear and self._is_proved(policy, began)):
+                break
+        else:
+            return await self._accept(record)
+        # Where nothing can be proved, a workflow that began after the gap has sent nothing in it.
+        is_unprovable = not policy.has_query or (is_clear and policy.absent_after is None)
+        if is_unprovable and not self._of_original and not await self._is_caller_old():
+            return await self._accept(record)
+        if record.request is None:  # so nothing can ask about it later
+            self._wait_out_trouble(answer, policy)
+        return await self._write(gaps.suspected(record, policy, payloads))
+
+    async def _look_for_reopening(self, record: Record) -> bool:
+        reopening, began = decisions.reopened(record, self._policy), self._runtime.monitor.now()
+        answer = await self._ask(self._guarded, reopening.record)
+        if answer.kind is AnswerKind.APPLIED and answer.outcome:
+            return await self._write(reopening)  # it is then open, and the next look adopts it
+        return await self._rule_out(record, answer, self._policy, began)
+
+    async def _look_past_doubt(self, record: Record) -> bool:
+        """Once an undo has closed it, a refusal is final. So look for a reopening first."""
+        later = _next_generation(record)
+        began, answer = self._runtime.monitor.now(), await self._ask(self._guarded, later)
+        if answer.kind is AnswerKind.APPLIED and answer.outcome:
+            return await self._write(gaps.found(later, self._policy, answer.outcome, ()))
+        if answer.unreadable or (answer.kind in _ABSENT and self._is_proved(self._policy, began)):
+            return True
+        raise _Wait(_LONGEST_PAUSE)
+
+    async def _look_for_undo(self, record: Record) -> bool:
+        runtime, name = self._runtime, self._guarded.name
+        known = (await runtime.store.declare([])).values()
+        for declared in (
+            d for d in known if d.policy.undoes == name and not d.policy.transactional
+        ):
+            guarded, began = runtime.activities.get(declared.name), runtime.monitor.now()
+            answer = _CANNOT_ASK
+            if guarded and self._request.is_readable:
+                blank = undo.blank_original(self._request, guarded)
+                answer = await self._ask(guarded, blank)
+                if answer.kind is AnswerKind.APPLIED and answer.outcome:
+                    await self._write(gaps.found(blank, guarded.policy, answer.outcome, ()))
+                    close = partial(closing.close_for_undo, policy=self._policy, undo=blank.id)
+                    record = await update(runtime.store, record, close)
+                    await undo.follow(runtime, self._policy, record)
+                    return False
+            if not (answer.kind in _ABSENT and self._is_proved(declared.policy, began)):
+                return await self._rule_out(record, answer, declared.policy, began)
+        return await self._accept(record)
+
+    async def _rule_out(self, record: Record, answer: Answer, policy: Policy, began: float) -> bool:
+        if answer.kind in _ABSENT and self._is_proved(policy, began):
+            return await self._accept(record)
+        if not record.review:
+            self._wait_out_trouble(answer, policy)
+        if change := gaps.unverified(record, self._policy):
+            return await self._write(change)
+        raise _Wait(math.inf)
+
+    def _wait_out_trouble(self, answer: Answer, policy: Policy) -> None:
+        """Before a person is called for what a later answer may settle."""
+        may_pass = answer.kind in (AnswerKind.ERROR, AnswerKind.PENDING) and not answer.unreadable
+        if may_pass and self._runtime.monitor.now() < self._gap_ended_at + policy.review_after:
+            raise _Wait(_LONGEST_PAUSE)
+
+    def _is_proved(self, policy: Policy, began: float) -> bool:
+        """Whether "not found" counts, from a query begun then. It waits if a later one will."""
+        wait = gaps.proof_in(policy, self._gap_ended_at, began)
+        if wait is not None and wait > 0:
+            raise _Wait(wait)
+        return wait is not None
+
+    async def _accept(self, record: Record) -> bool:
+        if not record.revision:
+            return True
+        now = max(record.read_at, self._gap_ended_at)
+        return await self._write(gaps.verified(record, self._policy, now))
+
+    async def _write(self, change: Change) -> bool:
+        await self._runtime.store.write(change)
+        return False
+
+    async def _ask(self, guarded: GuardedActivity, record: Record) -> Answer:
+        """Another activity's arguments can find a lost effect, but cannot show its absence."""
+        if record.revision and record.request is not None:
+            return await self._ask_with(guarded, record, None)
+        if guarded is self._request.guarded and self._request.is_readable:
+            return await self._ask_with(guarded, record, self._request.args)
+        answer = _CANNOT_ASK
+        if args := _only_the_key(guarded, self._request.key.values):
+            answer = await self._ask_with(guarded, record, args)
+        if answer is not _CANNOT_ASK and answer.error != AttributeError.__name__:
+            return answer
+        guess = await self._as_request_of(guarded)
+        answer = await self._ask_with(guarded, record, guess.args) if guess else _CANNOT_ASK
+        return _CANNOT_ASK if answer.kind in _ABSENT else answer
+
+    async def _ask_with(
+        self, guarded: GuardedActivity, record: Record, args: Sequence[Any] | None
+    ) -> Answer:
+        if not guarded.policy.has_query:
+            return _CANNOT_ASK
+        runtime, call = self._runtime, self._call
+        left = call.deadline - runtime.loop.time() if isinstance(call, Call) else math.inf
+        return await ask(runtime, guarded, record, timeout=left, args=args, key=self._request.key)
+
+    async def _as_request_of(self, guarded: GuardedActivity) -> Request | None:
+        """The request read as another activity's, if it fits there and has the same key."""
+        request = self._request
+        if guarded is request.guarded:
+            return request if request.is_readable else None
+        try:
+            other = await self._runtime.payloads.request(
+                guarded, self._call.origin, request.args, typed=False
+            )
+        except InvalidRequest:
+            return None
+        return other if other.blank.id == guarded.id_of(request.key) else None
+
+
+def _next_generation(record: Record) -> Record:
+    return replace(record, generation=record.generation + 1, checkpoints=None)
+
+
+def _only_the_key(guarded: GuardedActivity, values: Sequence[Any]) -> Sequence[Any] | None:
+    """Arguments that have the key's fields and no others, so a query that needs more raises."""
+    if not guarded.key_paths or len(values) != len(guarded.key_paths):
+        return None
+    root = SimpleNamespace()
+    for path, value in zip(guarded.key_paths, values, strict=True):
+        owner = root
+        for step in path[:-1]:
+            owner = vars(owner).setdefault(step, SimpleNamespace())
+        setattr(owner, path[-1], value)
+    names = guarded.parameters.names
+    return [getattr(root, name) for name in names] if vars(root).keys() >= set(names) else None

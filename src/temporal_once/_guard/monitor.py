@@ -1,0 +1,141 @@
+"""Notices that the store has lost commits, or that its clock has stepped."""
+
+import asyncio
+import logging
+import math
+from typing import NamedTuple
+
+from temporal_once._rules.record import Policy, Record
+from temporal_once._rules.trust import StoreStatus, Witness, with_safe_times
+from temporal_once._store.protocol import Store, reread
+from temporal_once.errors import StoreUnavailable
+
+logger = logging.getLogger("temporal_once")
+
+# The last commit of each slot is remembered. A failover takes longer, so its last one is too.
+_SLOTS_PER_SECOND = 20
+_MOST_COMMITS = 2_000
+_CLOCK_TOLERANCE = 0.25
+_CLOCK_DRIFT = 0.0005  # the most that NTP slews a clock by
+
+
+class _Commit(NamedTuple):
+    record: Record
+    at: float  # on the loop's clock
+    retention: float | None
+
+
+class Monitor:
+    status: StoreStatus  # as of the last check
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.checked_epoch: int | None = None
+        self._witnesses: list[Witness] = []
+        self._commits: dict[int, _Commit] = {}
+        self._checking: asyncio.Future[None] | None = None
+        self._identity: str | None = None
+        # The database's clock is this far ahead of the loop's, as a range, as of a time.
+        self._offset = -math.inf, math.inf, 0.0
+        self._left_off_at: float | None = None  # by a clock whose step is not yet stored
+
+    def remember(self, witness: Witness) -> None:
+        self._witnesses.append(witness)
+
+    async def add_witness(self) -> Witness:
+        await self.check()  # or the new witness would hide the loss of the last one
+        self.remember(witness := await self._store.add_witness())
+        return witness
+
+    def acknowledged(self, record: Record, policy: Policy, now: float) -> None:
+        commits = self._commits
+        commits[int(now * _SLOTS_PER_SECOND)] = _Commit(record, now, policy.retention)
+        if len(commits) > _MOST_COMMITS:
+            del commits[next(iter(commits))]
+
+    def is_wary(self) -> bool:
+        """Whether a gap is open, or may have gone unnoticed."""
+        return self.status.gap_is_open or self.checked_epoch != self._store.epoch
+
+    async def catch_up(self) -> None:
+        """Check, if the store may have changed under its connections since the last time."""
+        while self.checked_epoch != self._store.epoch or self._left_off_at is not None:
+            await self.check()
+
+    async def check(self) -> None:
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.ensure_future(self._check())
+        await asyncio.shield(self._checking)
+
+    async def _check(self) -> None:
+        epoch, witnesses, commits = self._store.epoch, list(self._witnesses), dict(self._commits)
+        status = await self._read_status()
+        lost = [w.at for w in witnesses if w != status.witness and await self._store.lacks(w)]
+        found = await asyncio.gather(*(self._store.read(c.record.id) for c in commits.values()))
+        lost += [
+            commit.at + self._offset[0]
+            for commit, record in zip(commits.values(), found, strict=True)
+            if _is_lost(commit, record)
+        ]
+        if lost and (status.gap_ended_at is None or status.gap_ended_at < max(lost)):
+            logger.error("The store has lost commits. Providers will be asked before any send.")
+            summary = "The store lacks commits that it had acknowledged, as after a restore."
+            await self._store.report_gap(max(lost), summary)
+            status = await self._read_status()
+        self.status, self.checked_epoch = status, epoch
+        self._witnesses[: len(witnesses)] = [status.witness] if status.witness else []
+        if lost or len(commits) > 1:
+            # The latest stays, in case nothing is written before the next loss.
+            for slot in list(commits)[: None if lost else -1]:
+                if self._commits.get(slot) is commits[slot]:
+                    del self._commits[slot]
+
+    async def _read_status(self) -> StoreStatus:
+        before = asyncio.get_running_loop().time()
+        status = await self._store.status()
+        self._compare_clocks(status.now, before)
+        while (left_off_at := self._left_off_at) is not None:
+            await self._store.report_clock_step(left_off_at)
+            status = await self._store.status()
+            if self._left_off_at == left_off_at:
+                self._left_off_at = None
+        self._identity = self._identity or status.identity
+        if status.identity != self._identity:
+            raise StoreUnavailable(
+                "The database now holds another store than the one this worker started on. Point "
+                "it at the right database, and restart it."
+            )
+        return status
+
+    async def read(self, record: Record, policy: Policy) -> Record:
+        """The latest reading, with times that no gap and no step of the clock has shortened."""
+        before = asyncio.get_running_loop().time()
+        found = await reread(self._store, record)
+        if found.revision:
+            self._compare_clocks(found.read_at, before)
+        await self.catch_up()
+        return with_safe_times(found, policy, self.status)
+
+    def now(self) -> float:
+        """The database's time, erring early."""
+        return asyncio.get_running_loop().time() + self._offset[0]
+
+    def _compare_clocks(self, now: float, before: float) -> None:
+        after = asyncio.get_running_loop().time()
+        low, high = now - after, now - before
+        known_low, known_high, at = self._offset
+        drift = _CLOCK_DRIFT * abs(after - at)
+        both = max(low, known_low - drift), min(high, known_high + drift)
+        self._offset = (*both, after) if both[0] <= both[1] else (low, high, after)
+        if both[0] - both[1] > _CLOCK_TOLERANCE:
+            logger.warning("The database's clock has stepped. Waits for proof start again.")
+            self._left_off_at = max(after + known_high, self._left_off_at or 0)
+
+
+def _is_lost(commit: _Commit, found: Record | None) -> bool:
+    ours = commit.record
+    if commit.retention and asyncio.get_running_loop().time() - commit.at > commit.retention / 2:
+        return False  # it may have been purged
+    if found is None or found.revision < ours.revision:
+        return True
+    return found.revision == ours.revision and found.owner != ours.owner

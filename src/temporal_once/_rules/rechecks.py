@@ -1,0 +1,71 @@
+"""Second looks at a settled operation: did a late request land, and was its caller ever told?"""
+
+from msgspec.structs import replace
+
+from temporal_once._rules.proof import Answer, AnswerKind, apply_answer
+from temporal_once._rules.record import REPORTED, Change, Policy, Record, move
+from temporal_once._rules.reviews import ReviewKind, ReviewRequest
+from temporal_once._rules.states import APPLIED, State
+
+RECHECK_FOR = 86_400.0
+_GIVE_UP_AFTER = 7 * RECHECK_FOR  # on a status query that never answers again
+SHOWS_AN_EFFECT = (AnswerKind.APPLIED, AnswerKind.NEEDS_REVIEW)
+
+
+def apply_recheck(
+    record: Record, policy: Policy, answer: Answer, *, is_stored_effect: bool
+) -> Change | None:
+    """What follows from asking again about an operation that was once proved absent."""
+    if record.state is State.OPEN and answer.kind is AnswerKind.APPLIED:
+        return apply_answer(record, policy, record, answer)
+    if answer.kind in SHOWS_AN_EFFECT and record.state not in APPLIED:
+        return late_effect(record, policy, answer)
+    if answer.kind in SHOWS_AN_EFFECT and not is_stored_effect:
+        summary = "After a resend, the provider shows another effect than the stored one."
+        return _report(record, policy, ReviewRequest(ReviewKind.SECOND_EFFECT, summary), answer)
+    age = record.read_at - (record.rechecking_since or 0)
+    is_clear = answer.kind not in (AnswerKind.ERROR, AnswerKind.PENDING)
+    if age >= max(RECHECK_FOR if is_clear else _GIVE_UP_AFTER, 10 * (policy.absent_after or 0)):
+        return move(record, policy, "rechecked", record.state, {"rechecking_since": None})
+    return None
+
+
+def late_effect(record: Record, policy: Policy, answer: Answer) -> Change:
+    summary = "The status query found an effect after the operation was taken as not applied."
+    return _report(record, policy, ReviewRequest(ReviewKind.LATE_EFFECT, summary), answer)
+
+
+def _report(record: Record, policy: Policy, review: ReviewRequest, answer: Answer) -> Change:
+    evidence = answer.outcome.payload if answer.outcome else answer.evidence
+    fields = {"rechecking_since": None}
+    return move(
+        record, policy, "found_late", record.state, fields, evidence=evidence, opens=(review,)
+    )
+
+
+def collected(record: Record, policy: Policy) -> Change | None:
+    if record.uncollected is None:
+        return None
+    return move(record, policy, "collected", record.state, {"uncollected": None})
+
+
+def uncollected(record: Record, policy: Policy) -> Change | None:
+    """Its caller has closed."""
+    if record.uncollected in (None, REPORTED):
+        return None
+    summary = "The effect stands, and its caller closed without learning of it."
+    opens = (ReviewRequest(ReviewKind.UNCOLLECTED, summary),)
+    return move(
+        record, policy, "review_opened", record.state, {"uncollected": REPORTED}, opens=opens
+    )
+
+
+def abandoned(record: Record, policy: Policy, summary: str) -> Change:
+    opens = (ReviewRequest(ReviewKind.ABANDONED, summary),)
+    return move(record, policy, "review_opened", record.state, opens=opens)
+
+
+def seen_to(record: Record, policy: Policy) -> Change:
+    """A later run has undone the effects, or has ended in good order."""
+    change = move(record, policy, "seen_to", record.state, {"uncollected": None})
+    return replace(change, closes=(ReviewKind.UNCOLLECTED, ReviewKind.ABANDONED))

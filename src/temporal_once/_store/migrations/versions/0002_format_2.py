@@ -1,0 +1,64 @@
+"""Format 2."""
+
+import time
+import uuid
+
+import sqlalchemy as sa
+from alembic.operations import Operations
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade(op: Operations) -> None:
+    store = op.create_table(
+        "once_store",
+        sa.Column("id", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("identity", sa.Text(), nullable=False),
+        sa.Column("scope", sa.Text()),
+        sa.Column("upgraded_at", sa.Double(), nullable=False),
+        sa.Column("gap_ended_at", sa.Double()),
+        sa.Column("restored_at", sa.Double()),
+        sa.Column("clock_stepped_at", sa.Double()),
+        sa.Column("clock_turned_back_from", sa.Double()),
+        sa.Column("clock_offset", sa.Double()),
+        sa.Column("moved_to", sa.Text()),
+        sa.Column("copy_progress", sa.Text()),
+    )
+    # Providers know the references of a store that has been used, so those stay unscoped.
+    was_used = op.get_bind().scalar(sa.text("SELECT count(*) FROM once_definitions"))
+    row = {"id": 1, "identity": str(uuid.uuid4()), "upgraded_at": time.time()}
+    op.bulk_insert(store, [row | {"scope": "" if was_used else None}])
+    op.create_table(
+        "once_witnesses",
+        sa.Column("number", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("token", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+    )
+    op.create_table(
+        "once_milestones",
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("at", sa.Double(), nullable=False),
+    )
+    op.create_table(
+        "once_callers",
+        sa.Column("operation", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("caller", sa.Text(), primary_key=True),
+    )
+    for name in ("rechecking_since", "verified_at", "recheck_at"):
+        op.add_column("once_operations", sa.Column(name, sa.Double()))
+    op.add_column("once_operations", sa.Column("uncollected", sa.Text()))
+    # Format 1 left an acknowledged review's kind on its record, which kept any other from opening.
+    op.execute(
+        "UPDATE once_operations SET review = 'acknowledged' "
+        "WHERE check_at IS NOT NULL AND review IS NOT NULL AND NOT EXISTS ("
+        "SELECT 1 FROM once_reviews r WHERE r.operation = once_operations.id AND closed_at IS NULL)"
+    )
+    is_due = sa.text("recheck_at IS NOT NULL")
+    op.create_index(
+        "once_operations_recheck",
+        "once_operations",
+        ["task_queue", "name", "recheck_at"],
+        postgresql_where=is_due,
+        sqlite_where=is_due,
+    )

@@ -1,0 +1,64 @@
+"""A step of the database's clock proves nothing, and stretches no dedupe window."""
+
+import asyncio
+import time
+
+import pytest
+
+from temporal_once import DecisionRefused, OutcomeUnknown
+from tests.guard.rig import NO_QUERY, Provider, request_lost, seconds
+from tests.store.workers import sql
+
+CLOCK = """
+    CREATE OR REPLACE FUNCTION public.clock_timestamp() RETURNS timestamptz LANGUAGE sql
+    AS $$ SELECT pg_catalog.clock_timestamp() + interval '{} seconds' $$
+"""
+
+
+@pytest.fixture
+def database_url(postgres_url):
+    """A database whose clock the test can set."""
+    name = postgres_url.rpartition("/")[2]
+    sql(postgres_url, f"ALTER DATABASE {name} SET search_path = public, pg_catalog")
+    sql(postgres_url, CLOCK.format(0))
+    return postgres_url
+
+
+async def in_doubt_when_the_clock_steps(rig, provider, by, *, restarted):
+    node = await rig.node(provider)
+    with pytest.raises(OutcomeUnknown):
+        await node.call(provider.charge)
+    sql(rig.url, CLOCK.format(by))
+    assert (await node.store.status()).now == pytest.approx(time.time() + by, abs=30)
+    return await rig.node(provider) if restarted else node
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+async def test_a_step_forward_does_not_prove_absence(rig, restarted):
+    provider = Provider(request_lost, absent_after=60)
+    node = await in_doubt_when_the_clock_steps(rig, provider, 120, restarted=restarted)
+
+    with pytest.raises(OutcomeUnknown):
+        await node.call(provider.charge, attempt=2, timeout=1)
+    assert len(provider.references) == 1
+
+
+async def test_a_person_cannot_say_not_applied_on_the_strength_of_a_step(rig):
+    provider = Provider(request_lost, absent_after=60, review_after=seconds(1))
+    node = await in_doubt_when_the_clock_steps(rig, provider, 120, restarted=False)
+    with pytest.raises(OutcomeUnknown):
+        await node.call(provider.charge, attempt=2, timeout=1)
+
+    with pytest.raises(DecisionRefused, match="may still be on its way"):
+        await rig.resolve("not_applied")
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+async def test_a_step_back_does_not_stretch_a_dedupe_window(rig, restarted):
+    provider = Provider(request_lost, absent_after=NO_QUERY, provider_dedupes_for=seconds(3))
+    node = await in_doubt_when_the_clock_steps(rig, provider, -3, restarted=restarted)
+    await asyncio.sleep(3.5)
+
+    with pytest.raises(OutcomeUnknown):
+        await node.call(provider.charge, attempt=2, timeout=1)
+    assert len(provider.references) == 1

@@ -1,0 +1,121 @@
+"""After lost commits, where the provider cannot say what they were."""
+
+import pytest
+from sqlalchemy import delete
+
+from temporal_once import NothingToUndo, OutcomeUnknown, Undone
+from temporal_once._store import tables
+from tests.guard.rig import NO_QUERY, Charge, Provider, raises, request_lost, seconds
+from tests.trust.calls import SIGNED
+
+OLD = 3600  # the age of a workflow that began before the gap
+
+
+async def lose_everything(rig, node, *, marked=True):
+    def wipe(connection):
+        for table in reversed(tables.metadata.sorted_tables):
+            if table not in (tables.store, tables.definitions):
+                connection.execute(delete(table))
+
+    await node.store.database.write(wipe)
+    if marked:
+        await rig.operator.mark_restored()
+
+
+async def test_a_worker_misses_its_own_last_commit_with_no_witness(rig):
+    provider = Provider()
+    node = await rig.node(provider.charge, lease=1)
+    receipt = await node.call(provider.charge)
+    await lose_everything(rig, node, marked=False)
+    await node.guard.runtime.monitor.check()
+
+    assert await node.call(provider.charge) == receipt
+    assert len(provider.ledger) == 1
+    assert await rig.review_kinds() == ["lost_commits"]
+
+
+async def test_a_healthy_call_asks_and_reads_nothing(rig):
+    provider = Provider()
+    node = await rig.node(provider)
+    await node.call(provider.charge, Charge(order="warm"))
+    await node.guard.runtime.monitor.catch_up()
+    node.store.reads = node.store.writes = 0
+    await node.call(provider.charge)
+
+    assert (provider.asked, node.store.reads, node.store.writes) == (0, 0, 2)
+
+
+async def test_with_no_gap_a_retry_that_finds_no_record_asks_once(rig):
+    provider = Provider(answers=[None, raises(ConnectionError())])
+    node = await rig.node(provider)
+    receipt = await node.call(provider.charge)
+    await lose_everything(rig, node, marked=False)
+    node = await rig.node(provider)
+
+    assert await node.call(provider.charge, attempt=2) == receipt
+    await node.call(provider.charge, Charge(order="never sent"), attempt=2)
+    assert (provider.asked, len(provider.ledger)) == (2, 2)
+
+
+@pytest.mark.parametrize("absent_after", [NO_QUERY, None])
+async def test_without_proof_only_an_old_workflow_waits_for_a_person(rig, absent_after):
+    provider = Provider(absent_after=absent_after)
+    await rig.node(provider)
+    await rig.operator.mark_restored()
+    node = await rig.node(provider)
+
+    await node.call(provider.charge, Charge(order="new"))
+    with pytest.raises(OutcomeUnknown):
+        await node.call(provider.charge, Charge(order="old"), age=OLD, timeout=0.5)
+    assert len(provider.ledger) == 1
+    assert await rig.review_kinds() == ["lost_commits", "no_proof"]
+
+
+async def test_an_old_success_whose_undo_cannot_be_asked_about_waits_for_a_person(rig):
+    provider = Provider()
+    receipt = await (await rig.node(provider)).call(provider.charge)
+    await rig.operator.mark_restored()
+    node = await rig.node(provider)
+
+    async def replay_and_decide(resolution):
+        with pytest.raises(OutcomeUnknown):
+            await node.call(provider.charge)
+        [review] = await rig.operator.reviews(kind="unverified")
+        await rig.operator.resolve(review.id, resolution, seen=review.revision, **SIGNED)
+
+    await replay_and_decide("acknowledged")
+    assert await node.call(provider.charge) == receipt
+    await rig.operator.mark_restored()
+    await node.guard.runtime.monitor.check()
+    await replay_and_decide("applied")
+    with pytest.raises(Undone):
+        await node.call(provider.charge)
+
+
+async def test_after_the_review_an_old_workflow_still_asks_before_nothing_to_undo(rig):
+    provider = Provider()
+    node = await rig.node(provider)
+    receipt = await node.call(provider.charge)
+    await lose_everything(rig, node)
+    await rig.resolve("acknowledged")
+    node = await rig.node(provider, lease=0.5)
+
+    await node.call(provider.refund, age=OLD)
+    assert provider.refunds == [receipt]
+    with pytest.raises(NothingToUndo):
+        await node.call(provider.refund, Charge(order="never charged"), age=OLD)
+    asked = provider.asked
+    await node.call(provider.charge, Charge(order="new"))
+    assert provider.asked == asked
+
+
+async def test_a_resend_does_not_count_on_checkpoints_that_a_gap_may_have_taken(rig):
+    provider = Provider(request_lost, absent_after=NO_QUERY, provider_dedupes_for=seconds(3600))
+    with pytest.raises(OutcomeUnknown):
+        await (await rig.node(provider)).call(provider.charge)
+    await rig.operator.mark_restored()
+
+    with pytest.raises(OutcomeUnknown):
+        await (await rig.node(provider)).call(provider.charge, attempt=2)
+    assert len(provider.references) == 1
+    assert await rig.review_kinds() == ["lost_commits", "no_proof"]
