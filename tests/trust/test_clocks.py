@@ -5,13 +5,14 @@ import time
 
 import pytest
 
-from temporal_once import DecisionRefused, OutcomeUnknown
+from temporal_once import OutcomeUnknown
+from temporal_once.operator import DecisionRefused
 from tests.guard.rig import NO_QUERY, Provider, request_lost, seconds
 from tests.store.workers import sql
 
 CLOCK = """
-    CREATE OR REPLACE FUNCTION public.clock_timestamp() RETURNS timestamptz LANGUAGE sql
-    AS $$ SELECT pg_catalog.clock_timestamp() + interval '{} seconds' $$
+    CREATE OR REPLACE FUNCTION public.statement_timestamp() RETURNS timestamptz LANGUAGE sql
+    AS $$ SELECT pg_catalog.statement_timestamp() + interval '{} seconds' $$
 """
 
 

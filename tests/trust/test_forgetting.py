@@ -5,10 +5,11 @@ import json
 import pytest
 from sqlalchemy import select
 
-from temporal_once import DecisionRefused, OutcomeUnknown, ResultUnavailable, Undone
+from temporal_once import OutcomeUnknown, ResultUnavailable, Undone
 from temporal_once._store import tables
 from temporal_once._store.database import Database
 from temporal_once.inbox import Inbox
+from temporal_once.operator import DecisionRefused
 from tests.guard.rig import Provider, seconds
 from tests.operator.scene import Order, Scene
 from tests.trust.calls import SIGNED
@@ -98,7 +99,7 @@ async def test_unsettled_work_is_not_erased(scene):
     await scene.call("charge", "1")
     await scene.attempt("ship", "1", "lose reply")
     async with scene.operator() as operator:
-        with pytest.raises(DecisionRefused, match="in_doubt.*Nothing was erased"):
+        with pytest.raises(DecisionRefused, match=r"in_doubt.*Nothing was erased"):
             await operator.erase(key={"order_id": "1"}, **SIGNED)
         assert len(await operator.operations(search="1")) == 2
         with pytest.raises(DecisionRefused, match="Say what to erase"):

@@ -26,7 +26,7 @@ async def test_keys_undos_and_waiting_workflows_go_on_after_a_move(stage, postgr
     plugin = OncePlugin(stage.url, sweep_every=EVERY_SECOND)
     async with shop.worker(stage.client, stage.task_queue, stage.payments, plugins=[plugin]):
         receipt = await outcome(stage, "1042")
-        await stage.sandbox.fault("drop_response", "email", "1042")
+        await stage.sandbox.fault("reply_lost", "email", "1042")
         mailing = await stage.pay(activity="mail")
         async with Operator(stage.url) as operator:
             await eventually(operator.reviews)
@@ -126,7 +126,7 @@ async def test_the_manuals_way_to_a_schema_of_their_own(postgres_url):
 
 async def test_the_manuals_filter_keeps_them_out_of_autogenerate(database_url):
     await Scene(database_url).call("charge", "1")
-    exec(re.search(r"def include_name.*?\n\n", DEPLOYING, re.DOTALL)[0], example := {})
+    exec(re.search(r"def include_name[^`]*", DEPLOYING)[0], example := {})
     engine = create_engine(database_url.replace("ql:", "ql+psycopg:"))
 
     def proposals(**options):

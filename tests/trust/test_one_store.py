@@ -1,5 +1,6 @@
 """Each task queue has one store, and each deployment its own references."""
 
+from copy import copy
 from datetime import timedelta
 
 import pytest
@@ -26,11 +27,13 @@ def other_url(tmp_path):
     return f"sqlite:///{tmp_path}/other.db"
 
 
-async def test_a_replica_with_a_file_of_its_own_does_not_start(stage, other_url):
-    async with worker(stage, stage.url), worker(stage, stage.url):
+async def test_a_replica_with_a_file_of_its_own_does_not_start(stage, other_url, temporal_address):
+    replica = copy(stage)
+    replica.client = await Client.connect(temporal_address)
+    async with worker(stage, stage.url):
         await outcome(stage, "1042")
-        with pytest.raises(ConfigurationError, match="one database.*copy.*restored"):
-            await worker(stage, other_url).run()
+        with pytest.raises(ConfigurationError, match=r"one database.*copy.*restored"):
+            await worker(replica, other_url).run()
         await outcome(stage, "1042")
     assert await stage.effects() == ["authorisation"]
 
@@ -90,7 +93,7 @@ async def test_a_scope_cannot_be_changed_under_stored_operations(stage):
 async def test_a_fork_shares_no_reference_and_no_work_with_its_source(stage):
     async with worker(stage, stage.url):
         first = await outcome(stage, "1042")
-        await stage.sandbox.fault("drop_response", "email", "1042")
+        await stage.sandbox.fault("reply_lost", "email", "1042")
         mailing = await stage.pay(activity="mail")
         operator = await stage.operator()
         await eventually(operator.reviews)

@@ -8,6 +8,7 @@ import pytest
 
 from storefront.stack import sandbox_process
 from temporal_once import OncePlugin
+from temporal_once._store.store import SqlStore
 from temporal_once.operator import Operator
 from tests.guard.conftest import rig  # noqa: F401 (a fixture)
 from tests.worker import shop
@@ -51,6 +52,8 @@ class Stage:
         return [entry.kind for entry in await self.sandbox.ledger(order) if entry.stands]
 
     async def operator(self):
+        await (store := SqlStore(self.url)).open()  # its worker may still be starting
+        await store.close()
         return await self._stack.enter_async_context(Operator(self.url))
 
 
