@@ -85,7 +85,7 @@ async def test_what_an_undo_has_closed_stays_closed(rig):
         await reopen(rig)
 
 
-async def test_purging_takes_only_settled_records_past_their_retention(rig):
+async def test_purging_takes_only_settled_records_past_their_retention(rig, client):
     async def unserialisable(provider):
         return object()
 
@@ -96,15 +96,15 @@ async def test_purging_takes_only_settled_records_past_their_retention(rig):
             node.call(provider.charge, Charge(order=order)), return_exceptions=True
         )
     await asyncio.sleep(0.1)
-    assert [await rig.operator.purge(dry_run=True), await rig.operator.purge()] == [1, 1]
+    assert [await rig.operator.purge(client, dry_run=dry) for dry in (True, False)] == [1, 1]
     assert {o.key["order"] for o in await rig.operator.operations()} == {"in doubt", "under review"}
     assert b"expired" not in await everything_in(rig.url)
 
 
 @pytest.mark.parametrize("today", [None, seconds(3600)])
-async def test_purging_follows_todays_retention(rig, today):
+async def test_purging_follows_todays_retention(rig, client, today):
     provider = Provider(retention=seconds(0.01))
     await (await rig.node(provider)).call(provider.charge)
     await rig.node(Provider(retention=today))
     await asyncio.sleep(0.05)
-    assert await rig.operator.purge() == 0
+    assert await rig.operator.purge(client) == 0

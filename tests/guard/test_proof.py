@@ -36,7 +36,7 @@ async def test_a_lost_reply_is_found_and_not_sent_again(rig):
     provider = Provider(reply_lost, absent_after=3600)
     node = await in_doubt(rig, provider)
     assert await node.call(provider.charge) == "receipt 1"
-    assert await rig.events() == ["claimed", "unknown", "found_applied"]
+    assert await rig.events() == ["claimed", "unknown", "found_applied", "collected"]
 
 
 async def test_a_lost_request_is_sent_again_only_on_proof(rig):

@@ -186,7 +186,10 @@ async def test_providers_text_cannot_drive_the_terminal(cli, scene):
     assert operation["key"]["order_id"] == HOSTILE
 
 
-async def test_purge_counts_first_and_spares_what_is_unsettled(cli, scene):
+async def test_purge_counts_first_and_spares_what_is_unsettled(
+    cli, scene, temporal_address, monkeypatch
+):
+    monkeypatch.setenv("TEMPORAL_ADDRESS", temporal_address)
     await scene.call("email", "sent")
     await scene.unproven("in doubt")
     await scene.call("charge", "kept for ever")

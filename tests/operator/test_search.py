@@ -147,14 +147,14 @@ async def test_a_large_count_is_estimated_from_what_purging_left(scene, sqlite_u
     assert sum(overview.states.values()) == pytest.approx(2000, rel=0.1)
 
 
-async def test_purging_leaves_nothing_to_find_an_operation_by(scene, sqlite_url):
+async def test_purging_leaves_nothing_to_find_an_operation_by(scene, sqlite_url, client):
     await scene.attempt("email", "order to forget", "decline")
     first = await scene.find("email", "order to forget")
     async with scene.operator() as operator:
         await operator.reopen(first.id, seen=first.revision, **SIGNED)
         await scene.call("email", "order to forget")
         scene.sql("UPDATE once_operations SET updated_at = 0, purge_at = 0")
-        assert await operator.purge() == 1
+        assert await operator.purge(client) == 1
     [reference] = scene.shop.effects("email", "order to forget")
     left = await everything_in(sqlite_url)
     assert b"order to forget" not in left and reference.encode() not in left

@@ -72,13 +72,14 @@ async def test_sqlite_commits_durably(sqlite_url):
     await store.close()
 
 
-async def test_postgres_that_does_not_commit_durably_is_refused(postgres_url):
+async def test_commits_are_durable_whatever_the_databases_setting(postgres_url):
     with psycopg.connect(postgres_url, autocommit=True) as connection:
         name = make_url(postgres_url).database
         connection.execute(f"ALTER DATABASE {name} SET synchronous_commit = off")
     store = SqlStore(postgres_url)
-    with pytest.raises(ConfigurationError, match="synchronous_commit"):
-        await store.open()
+    await store.open()
+    setting = await store.database.write(lambda c: c.scalar(text("SHOW synchronous_commit")))
+    assert setting == "on"
     await store.close()
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from temporal_once._rules.record import Definition, Policy
 from temporal_once._rules.states import State
-from temporal_once._store import indexer, search_index, sweeping, tables
+from temporal_once._store import indexer, purging, search_index, tables
 from temporal_once._store.store import SqlStore
 from tests.store.test_contract import change, new_record
 from tests.support.waiting import eventually
@@ -77,7 +77,8 @@ async def test_a_record_is_not_purged_before_it_is_indexed(store, monkeypatch):
         settled = replace(record, revision=2, state=State.DECLINED)
         assert await store.write(change(settled, purge_in=-1))
     for purged in (0, 1, 1, 1, 0):
-        assert await store.database.write(sweeping.purge) == purged
+        expired = [record.serial for record in await store.database.read(purging.expired)]
+        assert await store.database.write(purging.purge, expired) == purged
         await store.database.write(search_index.index_some)
     assert await terms_in(store) == []
 

@@ -133,7 +133,7 @@ async def test_a_query_that_finds_another_operation_is_caught(bank):
 
     message, failed = await failure_of(charge, bank)
 
-    assert failed == BEFORE_THE_EFFECT
+    assert failed == {*BEFORE_THE_EFFECT, "killed before storing the claim"}
     assert "succeeded with no effect" in message
 
 

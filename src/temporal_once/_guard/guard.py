@@ -90,7 +90,7 @@ class Guard:
             if guarded.original:
                 guarded.original.scope = scope
 
-    async def _catch_up(self, origin: Origin) -> None:
+    async def catch_up(self, origin: Origin) -> None:
         if not self._is_scoped:  # a worker's store has one. This is a new store in a test.
             self._use_scope(await self._store.settle_scope(origin.namespace))
         await self._monitor.catch_up()
@@ -103,7 +103,7 @@ class Guard:
         id = call.operation
         try:
             if not self._is_scoped:
-                await self._catch_up(call.origin)
+                await self.catch_up(call.origin)
             request = await self._request_of(guarded, call)
             id = request.blank.id
             if guarded.original and request.is_readable:
@@ -241,7 +241,7 @@ class Guard:
         Returns the result, raises a definite failure, or says where things stand. A call that may
         not send is fenced, or else voids an operation that was not applied.
         """
-        await self._catch_up(call.origin)
+        await self.catch_up(call.origin)
         record = await self._store.read(call.operation) if call.operation else None
         if record and guarded.original and record.name != guarded.name:
             return await reconcile(self.runtime, guarded.original, record, may_send=False)

@@ -4,13 +4,14 @@ import asyncio
 import random
 import sqlite3
 from collections.abc import Awaitable, Callable, Hashable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
-from sqlalchemy import URL, Connection, Engine, Pool, QueuePool
+from sqlalchemy import URL, Connection, Engine, Pool, QueuePool, event
 from sqlalchemy.exc import SQLAlchemyError, StatementError
 from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from temporal_once._store import urls
 from temporal_once._store.driver import Fault, driver_for
@@ -231,19 +232,25 @@ class Database:
             return Rejected(message, permanent=True)
         message = f"The database {self} cannot be used: {reason}"
         if fault is Fault.OUTAGE:
-            self.discard_connections()
+            self.discard_connections(may_be_silent=True)
             return StoreUnavailable(message)
         return Locked(message) if fault is Fault.LOCKED else Rejected(message)
 
-    def discard_connections(self) -> None:
+    def discard_connections(self, *, may_be_silent: bool = False) -> None:
         self.epoch += 1
         for discard in self.on_discard:
             discard()
         while self._pools:
             (sync, _), pool = self._pools.popitem()
+            if may_be_silent:  # asyncpg's polite close would wait for an answer
+                event.listen(pool, "close", self._abort)
             disposal = start(self._engines[sync], pool.dispose)
             self._disposals.add(disposal)
             disposal.add_done_callback(self._disposals.discard)
+
+    def _abort(self, _: object, entry: ConnectionPoolEntry) -> None:
+        with suppress(Exception):  # it is closed already
+            self.driver.abort(entry.driver_connection)
 
     async def close(self) -> None:
         """Release the connections, and end what still runs on them. A later call opens new ones."""

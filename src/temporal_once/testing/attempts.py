@@ -125,9 +125,8 @@ class Attempts:
         args = request if type(request) is tuple else (request,)
 
         async def attempt() -> T:
-            asked = await worker.guard.runtime.payloads.request(
-                guarded, origin_of(environment.info), args
-            )
+            await worker.guard.catch_up(origin := origin_of(environment.info))  # for the scope
+            asked = await worker.guard.runtime.payloads.request(guarded, origin, args)
             self.keys[asked.blank.id] = asked.blank.key
             return await work(args)
 

@@ -110,13 +110,7 @@ class Postgres(Driver):
             )
 
     def check_server(self, connection: Connection, *, is_empty: bool) -> str | None:
-        settings = map(func.current_setting, ("synchronous_commit", "server_encoding"))
-        durability, encoding = connection.execute(select(*settings)).one()
-        if durability == "off":
-            return (
-                "has synchronous_commit=off, so a crash can forget a claim and repeat its effect. "
-                "Run: ALTER ROLE <the worker's role> SET synchronous_commit = on."
-            )
+        encoding = connection.scalar(select(func.current_setting("server_encoding")))
         if is_empty and encoding != "UTF8":
             return (
                 f"has the encoding {encoding}, which cannot hold every key. Use one made with: "
