@@ -22,6 +22,8 @@ def step_of(method, path):
     if collection not in ("refunds", "payment_intents"):
         return collection
     if method == "GET":
+        if collection == "payment_intents" and rest in ([], ["search"]):
+            return "search" if rest else "intents"
         return "read" if rest else "list"
     return "refund" if collection == "refunds" else "create"
 
@@ -109,7 +111,7 @@ class Proxy:
             return web.Response(body=reply.content, status=reply.status_code)
 
         step, key = step_of(request.method, request.path), request.headers.get("idempotency-key")
-        exchange = Exchange(step, dict(parse_qsl(body.decode())), key, send)
+        exchange = Exchange(step, dict(parse_qsl(body.decode()) or request.query), key, send)
         fault = self._fault_for(step, len(self.seen))
         self.seen.append(exchange)
         response = await (fault(exchange) if fault else send())

@@ -1,6 +1,7 @@
 """Runs the Stripe activities attempt by attempt, and reads localstripe's books."""
 
 import contextlib
+import dataclasses
 import sqlite3
 from datetime import timedelta
 
@@ -51,8 +52,9 @@ class Attempts:
         self.url = f"sqlite:///{file}"
         self._file = file
 
-    async def attempt(self, activity, request, patience=60):
+    async def attempt(self, activity, request, patience=60, number=1):
         environment = OnceEnvironment(database=self.url, timeout=timedelta(seconds=patience))
+        environment.info = dataclasses.replace(environment.info, attempt=number)
         return await environment.run(activity, request)
 
     async def retried(self, activity, request):
@@ -80,6 +82,11 @@ class Attempts:
                 "UPDATE once_operations SET claimed_at = claimed_at - ?1, stops_at = stops_at - ?1",
                 [time.total_seconds()],
             )
+
+    def execute(self, *statements):
+        with contextlib.closing(sqlite3.connect(self._file)) as database, database:
+            for statement in statements:
+                database.execute(statement)
 
     async def reviews(self):
         async with Operator(self.url) as operator:

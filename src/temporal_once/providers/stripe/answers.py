@@ -34,6 +34,15 @@ def authorised(intent: PaymentIntent, decline: Declined) -> Answer[Payment]:
     return Pending()
 
 
+def confirmed_among(intents: list[PaymentIntent]) -> PaymentIntent | NeedsReview | None:
+    """The one that decides the operation. An intent that was never confirmed decides nothing."""
+    live = [each for each in intents if each.status not in ("requires_confirmation", "canceled")]
+    if len(live) > 1:
+        return NeedsReview(f"Stripe has several payments for this: {[each.id for each in live]}.")
+    ended = (each for each in intents if field_of(each, "latest_charge"))
+    return live[0] if live else next(ended, None)
+
+
 def decline_of(intent: PaymentIntent, charge: Any = None) -> Declined:
     """Cancelling clears the intent's error. Its failed charge still has it."""
     error = field_of(intent, "last_payment_error")

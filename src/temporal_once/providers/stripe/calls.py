@@ -47,7 +47,7 @@ async def harmless(request: Awaitable[T]) -> T:
     except _REFUSALS as error:
         raise _declined(error) from error
     except (stripe.StripeError, RateLimited, TimeoutError) as error:
-        raise _not_sent("No money was moved", error) from error
+        raise not_sent("No money was moved", error) from error
 
 
 def fresh_key(step: str) -> stripe.RequestOptions:
@@ -69,7 +69,7 @@ async def effect(
     except (stripe.StripeError, RateLimited) as error:
         reply = error.__cause__ if isinstance(error, RateLimited) else error
         if isinstance(reply, _TURNED_AWAY):
-            raise _not_sent(f"Stripe turned the {step} away", error) from error
+            raise not_sent(f"Stripe turned the {step} away", error) from error
         if isinstance(reply, stripe.APIError) and _is_stored(reply) and not is_repeatable:
             await operation.checkpoint(_STORED_ERROR, reply.request_id)
         raise
@@ -93,7 +93,7 @@ def _is_stored(error: stripe.APIError) -> bool:
     )
 
 
-def _not_sent(summary: str, error: Exception) -> NotSent:
+def not_sent(summary: str, error: Exception) -> NotSent:
     delay = error.next_retry_delay if isinstance(error, RateLimited) else None
     return NotSent(f"{summary}: {error!r}.", next_retry_delay=delay)
 

@@ -7,19 +7,30 @@ from typing import Any
 
 import stripe
 from stripe import PaymentIntent
+from temporalio import activity
 
-from temporal_once import ConfigurationError, Declined, NotFound, NotSent, current_operation
+from temporal_once import (
+    ConfigurationError,
+    Declined,
+    NeedsReview,
+    NotFound,
+    NotSent,
+    current_operation,
+)
 from temporal_once.providers.stripe import answers
 from temporal_once.providers.stripe.answers import Answer, outcome
 from temporal_once.providers.stripe.calls import (
     OPERATION_FIELD,
     TIMEOUT,
+    RateLimited,
     effect,
     field_of,
     fresh_key,
     harmless,
+    not_sent,
     within,
 )
+from temporal_once.providers.stripe.finding import IntentFinder, SearchRefused
 from temporal_once.providers.stripe.models import Authorisation, Capture, Payment, Refund
 from temporal_once.providers.stripe.reading import Balance, Reader, has_failed
 
@@ -72,6 +83,7 @@ class StripeGateway:
             raise ConfigurationError(f"Remove {', '.join(given)} from `refund`: each call sets it.")
         self._api = client.v1
         self._read = Reader(client, timeout)
+        self._finder = IntentFinder(client, timeout)
         self._create = dict(create)
         self._confirm = dict(confirm)
         self._refund = dict(refund or {})
@@ -79,12 +91,15 @@ class StripeGateway:
         self._timeout = timeout
 
     async def authorise(self, request: Authorisation) -> Payment:
-        """Create, checkpoint, confirm. An intent whose id was lost is never confirmed."""
+        """Create, checkpoint, confirm. Only the intent in the checkpoint is ever confirmed."""
         operation = current_operation()
         if _INTENT in operation.checkpoints:
             intent = await harmless(self._read.intent(operation.checkpoints[_INTENT]))
         else:
-            intent = await harmless(self._create_intent(request))
+            earlier = await self._earlier_intent()
+            if isinstance(earlier, NeedsReview):
+                return outcome(earlier)
+            intent = earlier or await harmless(self._create_intent(request))
             await operation.checkpoint(_INTENT, intent.id)
         refusal = None
         if intent.status == "requires_confirmation":
@@ -100,11 +115,17 @@ class StripeGateway:
         """It cancels an intent that has failed, since only that makes "declined" final.
 
         It also cancels one that an undo waits for, as a customer may never come back to it.
+        Neither holds money, so asking about a settled operation releases none.
         """
         operation = current_operation()
-        if _INTENT not in operation.checkpoints:
-            return NotFound()
-        intent = await self._read.intent(operation.checkpoints[_INTENT])
+        if _INTENT in operation.checkpoints:
+            intent = await self._read.intent(operation.checkpoints[_INTENT])
+        else:  # a restore may have lost it
+            ids = await self._finder.ids_of(operation.id)
+            found = await self._confirmed_among(ids, cancel_others=operation.undo_requested)
+            if not isinstance(found, PaymentIntent):
+                return found or NotFound()
+            intent = found
         charge = await self._read.charge(intent) if intent.status == "canceled" else None
         decline = _stored_decline() or answers.decline_of(intent, charge)
         is_waiting = intent.status in ("requires_action", "requires_confirmation")
@@ -165,6 +186,34 @@ class StripeGateway:
             balance = await self._read.balance(await self._read.intent(payment_intent), refunds)
             return answers.nothing_to_refund(balance) or answers.refunded(own)
         return answers.refunded(own)
+
+    async def _earlier_intent(self) -> PaymentIntent | NeedsReview | None:
+        """What a send whose checkpoint was lost has confirmed. A first send does not look."""
+        id = current_operation().id
+        if activity.info().attempt == 1 and not self._finder.seen(id):
+            return None
+        try:
+            try:
+                ids = await self._finder.ids_of(id)
+            except SearchRefused:  # or no retry on such an account could ever be sent
+                ids = self._finder.seen(id)
+            return await self._confirmed_among(ids, cancel_others=True)
+        except (stripe.StripeError, RateLimited, TimeoutError, Declined) as error:
+            raise not_sent("An earlier payment could not be ruled out", error) from error
+
+    async def _confirmed_among(
+        self, ids: set[str], *, cancel_others: bool
+    ) -> PaymentIntent | NeedsReview | None:
+        """Cancelling an unconfirmed intent stops a confirmation that is still in transit."""
+        intents = []
+        for id in sorted(ids):
+            intent = await self._read.intent(id)
+            if cancel_others and intent.status == "requires_confirmation":
+                intent, refusal = await self._advance(intent, "cancel")
+                if refusal and intent.status == "requires_confirmation":
+                    raise NotSent(f"Stripe refused to cancel {id}: {refusal.reason}")
+            intents.append(intent)
+        return answers.confirmed_among(intents)
 
     async def _before_refund(self, id: str, *, whole: bool) -> PaymentIntent | Answer[Refund]:
         """The payment to refund, or the answer that makes a request needless."""

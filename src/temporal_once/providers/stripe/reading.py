@@ -109,6 +109,6 @@ def has_failed(refund: stripe.Refund) -> bool:
     return refund.status in ("failed", "canceled")
 
 
-def operation_of(refund: stripe.Refund) -> str | None:
-    operation: str | None = field_of(field_of(refund, "metadata"), OPERATION_FIELD)
+def operation_of(made: stripe.Refund | PaymentIntent) -> str | None:
+    operation: str | None = field_of(field_of(made, "metadata"), OPERATION_FIELD)
     return operation
