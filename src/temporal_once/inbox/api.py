@@ -237,9 +237,9 @@ class Inbox:
         return await self._read(reviews.with_histories, found=found)
 
     async def review(self, id: int) -> SubjectReview | None:
-        """A subject's review, open or closed. None also for the review of an operation."""
+        """A subject's review, open or closed. None for a review of an operation or of the store."""
         found = await self._read(reviews.find_review, id=id)
-        if found is None or found.operation:
+        if found is None or found.subject is None:
             return None
         return (await self._read(reviews.with_histories, found=[found]))[0]
 

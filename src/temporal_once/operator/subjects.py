@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from temporal_once._rules.notifications import Reason
 from temporal_once._rules.text import is_storable
 from temporal_once._store import reviews, subjects
 from temporal_once._store.database import Database
@@ -73,6 +74,10 @@ class Subjects:
         rules = await self._database.read(subjects.rules_of, subject.source)
 
         def refusal(claim: LogEntry) -> str | None:
+            if claim.reason is Reason.UNUSABLE:
+                return (
+                    "It could not be read, so it names no state. Give one, or keep the stored one."
+                )
             if claim.subject != subject.subject:
                 return "It is about another subject."
             if rules and rules.deltas:
