@@ -15,6 +15,7 @@ from temporalio.converter import (
     DataConverter,
     PayloadCodec,
     PayloadConverter,
+    SerializationContext,
     WithSerializationContext,
 )
 
@@ -63,8 +64,18 @@ class Serializer:
         self.codec = codec
         self._has_shortcut = is_stock and codec is None
 
+    @classmethod
+    def in_context(
+        cls, data_converter: DataConverter, context: SerializationContext
+    ) -> "Serializer":
+        bound = data_converter.with_context(context)
+        return cls(bound.payload_converter, bound.payload_codec)
+
     def serialize_model(self, value: Any) -> Serialized | None:
-        """The bytes of `seal([value])` at a quarter of the cost, if they are plain to foresee."""
+        """What `serialize([value])` gives, at a quarter of the cost.
+
+        None unless the value is a pydantic model, the converter a stock one, and there is no codec.
+        """
         kind: type = type(value)
         if self._has_shortcut and _travels_as_json(kind):
             json = to_json(value)
@@ -78,17 +89,21 @@ class Serializer:
     async def encode(
         self, payloads: Sequence[Payload], inline_limit: int = INLINE_LIMIT
     ) -> Serialized:
+        data = await self.to_bytes(payloads)
+        return Serialized(data, len(data)) if len(data) <= inline_limit else _by_reference(data)
+
+    async def to_bytes(self, payloads: Sequence[Payload]) -> bytes:
+        """Temporal's `Payloads` message after the codec. `deserialize` reverses it."""
         if self.codec and payloads:
             payloads = await self.codec.encode(payloads)
-        data = Payloads(payloads=payloads).SerializeToString(deterministic=True)
-        return Serialized(data, len(data)) if len(data) <= inline_limit else _by_reference(data)
+        return Payloads(payloads=payloads).SerializeToString(deterministic=True)
 
     async def deserialize(self, data: bytes) -> Sequence[Payload]:
         payloads = Payloads.FromString(data).payloads
         return await self.codec.decode(payloads) if self.codec and payloads else payloads
 
     async def load(self, store: Store, record: Record, inline: bytes) -> Sequence[Payload]:
-        """Unseal something that the record holds or refers to."""
+        """Deserialize a field of the record, or the blob that the field refers to."""
         is_reference = inline.startswith(_REFERENCE)
         return await self.deserialize(
             await store.blob(record.id, inline) if is_reference else inline
@@ -130,7 +145,4 @@ class Serializers:
         return self._shared or self.at(Origin.of(record))
 
     def at(self, origin: Origin) -> Serializer:
-        if self._shared:
-            return self._shared
-        in_context = self._data_converter.with_context(origin.context())
-        return Serializer(in_context.payload_converter, in_context.payload_codec)
+        return self._shared or Serializer.in_context(self._data_converter, origin.context())

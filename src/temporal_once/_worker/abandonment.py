@@ -16,8 +16,8 @@ from temporal_once._store import definitions, integrity, sweeping
 from temporal_once._store.database import Database
 from temporal_once._store.serialization import Origin
 from temporal_once._store.views import OperationView
-from temporal_once._worker.executions import closed_for, latest_run
-from temporal_once.inbox.relay import RPC_TIMEOUT
+from temporal_once._worker.executions import closed_for
+from temporal_once.inbox.relay import RPC_TIMEOUT, latest_run
 
 _CUT_SHORT = (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
 _VISIBILITY_LAG = 60.0  # each scan goes back over this much of the last one's time

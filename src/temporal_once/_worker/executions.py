@@ -6,25 +6,14 @@ from datetime import UTC, datetime
 from temporalio.client import (
     ActivityExecutionStatus,
     Client,
-    WorkflowExecutionDescription,
     WorkflowExecutionStatus,
 )
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_once._rules.trust import Caller
-from temporal_once.inbox.relay import RPC_TIMEOUT
+from temporal_once.inbox.relay import RPC_TIMEOUT, latest_run
 
 _OPEN = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
-
-
-async def latest_run(client: Client, workflow_id: str) -> WorkflowExecutionDescription | None:
-    """None once Temporal has forgotten it."""
-    try:
-        return await client.get_workflow_handle(workflow_id).describe(rpc_timeout=RPC_TIMEOUT)
-    except RPCError as error:
-        if error.status is not RPCStatusCode.NOT_FOUND:
-            raise
-        return None
 
 
 async def closed_for(client: Client, caller: Caller) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_once._rules.messages import SUBJECT_SIGNAL, WAKE_SIGNAL
@@ -18,6 +18,16 @@ from temporal_once.inbox.serialization import DataSerializer
 
 logger = logging.getLogger("temporal_once")
 RPC_TIMEOUT = timedelta(seconds=4)
+
+
+async def latest_run(client: Client, workflow_id: str) -> WorkflowExecutionDescription | None:
+    """None once Temporal has forgotten it."""
+    try:
+        return await client.get_workflow_handle(workflow_id).describe(rpc_timeout=RPC_TIMEOUT)
+    except RPCError as error:
+        if error.status is not RPCStatusCode.NOT_FOUND:
+            raise
+        return None
 
 
 class OutboxRelay:

@@ -22,7 +22,11 @@ Digest = Callable[[str, int | None, str, Any], str]
 
 
 class DataSerializer:
-    """The data starts with its context, so whoever has the codec can read it. None is empty."""
+    """Stores a `Serializer`'s bytes behind their context, since no record holds it for them.
+
+    The stored form is a MessagePack array: namespace, workflow id, whether a codec was used, and
+    the bytes. Data that is None is stored as no bytes at all.
+    """
 
     def __init__(self, data_converter: DataConverter, namespace: str) -> None:
         self.namespace = namespace
@@ -35,9 +39,8 @@ class DataSerializer:
             return b""
         context = self.namespace, workflow_id or NO_WORKFLOW
         serializer = self._in_context(*context)
-        serialized = await serializer.serialize([data])
-        is_encoded = serializer.codec is not None
-        return msgspec.msgpack.encode((*context, is_encoded, serialized.blob or serialized.inline))
+        payloads = await serializer.to_bytes(serializer.converter.to_payloads([data]))
+        return msgspec.msgpack.encode((*context, serializer.codec is not None, payloads))
 
     async def deserialize(self, serialized: bytes) -> Any:
         if not serialized:
@@ -87,5 +90,4 @@ class DataSerializer:
 
     def _serializer_for(self, namespace: str, workflow_id: str) -> Serializer:
         context = WorkflowSerializationContext(namespace, workflow_id)
-        converter = self._data_converter.with_context(context)
-        return Serializer(converter.payload_converter, converter.payload_codec)
+        return Serializer.in_context(self._data_converter, context)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from itertools import starmap
 
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
-from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_once._bulkhead import Bulkhead
 from temporal_once._rules.messages import QUERY_SECONDS
@@ -16,7 +15,7 @@ from temporal_once._store.database import Database
 from temporal_once._store.notifications import LockedSource, change_source
 from temporal_once._store.outbox import Cursor, Message
 from temporal_once._store.views import Subject
-from temporal_once.inbox.relay import RPC_TIMEOUT
+from temporal_once.inbox.relay import latest_run
 from temporal_once.inbox.serialization import DataSerializer
 from temporal_once.inbox.sources import Source
 
@@ -52,7 +51,7 @@ class Undelivered:
 
     async def _judge(self, messages: list[Message], subject: Subject | None) -> None:
         message, namespace = messages[0], self._serializer.namespace
-        workflow = await self._describe(message.workflow_id)
+        workflow = await latest_run(self._client(), message.workflow_id)
         if workflow and workflow.status is WorkflowExecutionStatus.RUNNING:
             return await self._database.write(outbox.set_undelivered, messages, False)
         told = await self._database.read(outbox.told, namespace, message)
@@ -78,18 +77,6 @@ class Undelivered:
             outbox.finish(source.connection, messages, [], [judged])
 
         return await change_source(self._database, self._source.name, conclude)
-
-    async def _describe(self, workflow_id: str) -> WorkflowExecutionDescription | None:
-        try:
-            return (
-                await self._client()
-                .get_workflow_handle(workflow_id)
-                .describe(rpc_timeout=RPC_TIMEOUT)
-            )
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-            return None
 
     async def _contradicts(
         self, subject: Subject, workflow: WorkflowExecutionDescription | None
