@@ -247,6 +247,10 @@ sources = Table(
     Column("rules", Text, nullable=False),
 )
 
+# Stands for data that retention has dropped. Real data is longer, and none at all is empty.
+EXPIRED = b"\xc0"
+HAS_DATA = "length(data) > 1"
+
 deliveries = Table(
     "once_deliveries",
     metadata,
@@ -261,6 +265,7 @@ deliveries = Table(
     Column("reason", Text, nullable=False),
     Column("data", LargeBinary, nullable=False),
     Index("once_deliveries_subject", "subject", "source", "number"),
+    Index("once_deliveries_data", "source", "at", **where(HAS_DATA)),
 )
 
 marks = Table(
@@ -304,6 +309,7 @@ findings = Table(
     Column("reason", Text),
     Column("data", LargeBinary, nullable=False),
     Index("once_findings_subject", "source", "subject", "number"),
+    Index("once_findings_data", "source", "at", **where(HAS_DATA)),
 )
 
 # Workflows that have read a subject or been told of it, and the last sequence that each got.

@@ -54,6 +54,15 @@ def upgrade(op: Operations) -> None:
         "WHERE check_at IS NOT NULL AND review IS NOT NULL AND NOT EXISTS ("
         "SELECT 1 FROM once_reviews r WHERE r.operation = once_operations.id AND closed_at IS NULL)"
     )
+    has_data = sa.text("length(data) > 1")
+    for table in ("once_deliveries", "once_findings"):
+        op.create_index(
+            f"{table}_data",
+            table,
+            ["source", "at"],
+            postgresql_where=has_data,
+            sqlite_where=has_data,
+        )
     is_due = sa.text("recheck_at IS NOT NULL")
     op.create_index(
         "once_operations_recheck",
