@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, exists, func, insert, select, text, update
 
 from temporal_once._rules.notifications import Mark, Notification, Ruling
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest, Signature
 from temporal_once._rules.subjects import Report, Settlement, SourceRules, SubjectRecord
-from temporal_once._store import operations, outbox, reviews
+from temporal_once._store import operations, outbox, reviews, tables
 from temporal_once._store.database import Database
 from temporal_once._store.driver import Bulk, Columns, Driver, driver_of
 from temporal_once._store.expressions import (
@@ -24,6 +24,8 @@ from temporal_once._store.expressions import (
 )
 from temporal_once._store.subjects import decode_record, rules_of
 from temporal_once._store.tables import (
+    EXPIRED,
+    HAS_DATA,
     deliveries,
     digest_key,
     findings,
@@ -34,6 +36,8 @@ from temporal_once._store.tables import (
 )
 
 T = TypeVar("T")
+EXPIRY_BATCH = 500
+_HAS_DATA = text(HAS_DATA)  # word for word, or SQLite would not use the partial index
 
 
 def _upsert_subject(driver: Driver, new: Columns) -> Any:
@@ -122,14 +126,14 @@ class LockedSource:
             subjects.c.source == self.name, among(self.connection, subjects.c.subject, names)
         )
         stored = {}
-        for subject, text, namespace, workflow_id in self.connection.execute(query).all():
-            stored[subject] = text
+        for subject, head, namespace, workflow_id in self.connection.execute(query).all():
+            stored[subject] = head
             if workflow_id is not None:
                 self.workflows[subject] = namespace, workflow_id
         for subject in names:
-            text = stored.get(subject)
-            record = self.records[subject] = decode_record(text) if text else SubjectRecord(subject)
-            self._stored_records[subject] = text, record.sequence
+            head = stored.get(subject)
+            record = self.records[subject] = decode_record(head) if head else SubjectRecord(subject)
+            self._stored_records[subject] = head, record.sequence
 
     def record(self, subject: str) -> SubjectRecord:
         self.load_records([subject])
@@ -179,14 +183,45 @@ class LockedSource:
             reviews.close_reviews(self.connection, about, kinds, resolution, evidence, signature)
         self.request_reviews([settlement.review])
 
+    def expire(self, retention: float) -> bool:
+        """Drop the data of a batch of old deliveries and findings. False if there were none.
+
+        Marks, not the log, recognise repeats. The rows stay, since marks and reviews cite them.
+        """
+        review, rival = tables.reviews.c, deliveries.alias()
+        # The other side of a conflict over an id can belong to a subject that is settled.
+        disputed = select(rival.c.id).where(
+            reviews.IS_OPEN,
+            review.kind == ReviewKind.CONFLICT.value,
+            review.source == self.name,
+            rival.c.source == self.name,
+            rival.c.subject == review.subject,
+        )
+        count = 0
+        for table, *conditions in ((deliveries, deliveries.c.id.not_in(disputed)), (findings,)):
+            is_awaiting = exists().where(
+                subjects.c.source == self.name,
+                subjects.c.subject == table.c.subject,
+                subjects.c.awaiting,
+            )
+            old = select(table.c.number).where(
+                table.c.source == self.name, table.c.at < self.now - retention, _HAS_DATA
+            )
+            batch = old.where(~is_awaiting, *conditions).order_by(table.c.at).limit(EXPIRY_BATCH)
+            if numbers := self.connection.scalars(batch).all():
+                chosen = among(self.connection, table.c.number, numbers)
+                self.connection.execute(update(table).where(chosen).values(data=EXPIRED))
+            count += len(numbers)
+        return count > 0
+
     def save(self) -> None:
         connection, rows, announced = self.connection, [], []
         for subject, record in self.records.items():
             stored, sequence = self._stored_records[subject]
-            text = msgspec.json.encode(record).decode()
-            if text != stored:
+            head = msgspec.json.encode(record).decode()
+            if head != stored:
                 workflow = self.workflows.get(subject, (None, None))
-                row = self.name, subject, text, record.awaiting_verification, record.ask_at
+                row = self.name, subject, head, record.awaiting_verification, record.ask_at
                 rows.append((*row, *workflow, self.data.get(subject)))
             if record.sequence != sequence:
                 announced.append(subject)

@@ -41,6 +41,7 @@ from temporal_once.inbox.verification import SubjectVerifier
 logger = logging.getLogger("temporal_once")
 QUERIES_AT_ONCE = 32  # for each source, on each worker
 _WAIT_FOR_ANOTHER_WORKER = 20.0
+_EXPIRE_EVERY = 60.0
 
 
 def check_sources(sources: Iterable[Source]) -> tuple[Source, ...]:
@@ -180,6 +181,10 @@ async def serve_sources(
         background.repeat(f"undelivered messages of {name}", undelivered.judge_due, idle=1)
         if source.query:
             background.repeat(f"queries of {name}", partial(served.start_due_queries, name))
+        if source.retention:
+            expire = partial(LockedSource.expire, retention=source.retention.total_seconds())
+            step = partial(change_source, database, name, expire)
+            background.repeat(f"retention of {name}", step, idle=_EXPIRE_EVERY)
     try:
         yield
     finally:

@@ -244,7 +244,7 @@ class Inbox:
         return (await self._read(reviews.with_histories, found=[found]))[0]
 
     async def data(self, of: SubjectData) -> Any:
-        """The item's data, decoded by the codec."""
+        """The item's data, decoded by the codec. None once a retention has dropped it."""
         return await self._serializer.deserialize(of.serialized)
 
     async def requery(self, source: str, subject: str) -> None:

@@ -14,6 +14,7 @@ from temporal_once._rules.messages import SubjectState
 from temporal_once._store import notifications
 from temporal_once._store.database import Database
 from temporal_once._store.serialization import Serializer
+from temporal_once._store.tables import EXPIRED
 from temporal_once._store.views import Subject
 from temporal_once.errors import ConfigurationError
 
@@ -43,7 +44,7 @@ class DataSerializer:
         return msgspec.msgpack.encode((*context, serializer.codec is not None, payloads))
 
     async def deserialize(self, serialized: bytes) -> Any:
-        if not serialized:
+        if serialized in (b"", EXPIRED):
             return None
         namespace, workflow_id, is_encoded, payloads = msgspec.msgpack.decode(serialized)
         serializer = self._in_context(namespace, workflow_id)

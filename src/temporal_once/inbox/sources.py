@@ -57,6 +57,7 @@ class Source:
         reversals: Pairs of an earlier and a later state that together need a person.
         alarms: States that need a person whatever came before, such as a chargeback.
         contradicts: Whether a state that a closed workflow never saw is at odds with its outcome.
+        retention: How long the log keeps the data of deliveries and findings. By default, for ever.
         verify: Checks a webhook's own kind of signature, and raises `BadSignature`. It takes the
             body and the headers, and the `url` too if it has such a parameter. Async or sync.
         parse: Maps a webhook's own kind of body to events. It is called as `verify` is.
@@ -77,6 +78,7 @@ class Source:
     contradicts: (
         Callable[[SubjectState, WorkflowExecutionDescription], Awaitable[bool] | bool] | None
     ) = None
+    retention: timedelta | None = None
     verify: Callable[..., object] | None = None
     parse: Callable[..., Items | Awaitable[Items]] | None = None
     url: str | None = None
@@ -99,6 +101,10 @@ class Source:
             return "versions= takes True, False or a function."
         if self.lag is not None and not (isinstance(self.lag, timedelta) and self.lag.days >= 0):
             return "lag= takes a timedelta that is not negative."
+        if self.retention is not None and not (
+            isinstance(self.retention, timedelta) and self.retention > timedelta(0)
+        ):
+            return "retention= takes a positive timedelta, or None to keep the data for ever."
         if not self.versions and self.deltas:
             return "deltas cannot be put in order without versions."
         if not self.versions and self.lag is None:

@@ -7,6 +7,7 @@ from temporal_once._rules.notifications import Reason
 from temporal_once._rules.text import is_storable
 from temporal_once._store import reviews, subjects
 from temporal_once._store.database import Database
+from temporal_once._store.tables import EXPIRED
 from temporal_once._store.views import (
     Content,
     Entry,
@@ -98,6 +99,9 @@ class Subjects:
         return Snapshot(claim.state, claim.version, claim.data.value if claim.data else None)
 
     async def _with_data(self, item: Item) -> Item:
+        if item.serialized == EXPIRED:
+            gone = Content(unreadable="Its data was dropped after the source's retention.")
+            return item.model_copy(update={"data": gone})
         try:
             data = Content(value=await self._inbox.data(item)) if item.serialized else None
         except ConfigurationError as error:
