@@ -2,7 +2,19 @@
 
 from pathlib import Path
 
-from sqlalchemy import BigInteger, Column, Index, Integer, MetaData, Table, Text, make_url, text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    make_url,
+    text,
+)
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.schema import CreateIndex, CreateTable
 
@@ -25,7 +37,16 @@ movements = Table(
     Column("change", BigInteger, nullable=False),
     Index("shop_movements_by_order", "order_id"),
 )
-attendees = Table(
+attendee_batches = Table(
+    "shop_attendee_batches",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("batch", Integer, primary_key=True),
+    Column("encoded", Boolean, nullable=False),  # false if it was stored without a codec
+    Column("names", LargeBinary, nullable=False),  # Temporal's Payloads message, holding JSON
+)
+# Where earlier releases put the names, in the clear. Nothing is added to it.
+plain_attendees = Table(
     "shop_attendees",
     metadata,
     Column("digest", Text, primary_key=True),

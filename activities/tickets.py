@@ -3,12 +3,15 @@
 import hashlib
 import json
 
-from pydantic import Field
-from sqlalchemy import select, text
+from pydantic import Field, TypeAdapter
+from sqlalchemy import delete, select, text
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from temporalio import activity
+from temporalio.api.common.v1 import Payload, Payloads
+from temporalio.client import Client
+from temporalio.converter import PayloadCodec, WorkflowSerializationContext
 
-from activities.database import attendees
+from activities.database import attendee_batches, plain_attendees
 from activities.models import AttendeeList, Confirmation, Model, OrderId
 from activities.provider import ABSENT_AFTER, Answer, Provider
 from temporal_once import NotSent, current_operation, guarded, status_query
@@ -37,14 +40,39 @@ def reference_to(names: list[str]) -> AttendeeList:
     return AttendeeList(digest=digest, count=len(names))
 
 
-async def store_attendees(connection: AsyncConnection, names: list[str]) -> AttendeeList:
-    """Lists are stored under their digest: storing one twice is harmless, and none can change."""
+async def store_attendees(
+    connection: AsyncConnection, names: list[str], client: Client | None
+) -> AttendeeList:
+    """Store the list under its digest, through the client's codec. Storing it twice is harmless."""
     reference = reference_to(names)
+    codec = _codec_for(reference, client)
+    rows = []
+    for batch, first in enumerate(range(0, len(names), BATCH_SIZE), start=1):
+        data = json.dumps(names[first : first + BATCH_SIZE]).encode()
+        plain = [Payload(metadata={"encoding": b"json/plain"}, data=data)]
+        stored = Payloads(payloads=await codec.encode(plain) if codec else plain)
+        row = {"digest": reference.digest, "batch": batch, "encoded": codec is not None}
+        rows.append(row | {"names": stored.SerializeToString()})
+    # An encoded copy replaces any earlier one. A plain copy replaces none.
     await connection.execute(
-        text("INSERT INTO shop_attendees VALUES (:digest, :at, :name) ON CONFLICT DO NOTHING"),
-        [{"digest": reference.digest, "at": at, "name": name} for at, name in enumerate(names)],
+        text(
+            "INSERT INTO shop_attendee_batches VALUES (:digest, :batch, :encoded, :names) "
+            "ON CONFLICT (digest, batch) DO UPDATE "
+            "SET encoded = excluded.encoded, names = excluded.names WHERE excluded.encoded"
+        ),
+        rows,
     )
+    if codec:
+        await connection.execute(delete(plain_attendees).filter_by(digest=reference.digest))
     return reference
+
+
+def _codec_for(names: AttendeeList, client: Client | None) -> PayloadCodec | None:
+    if client is None:
+        return None
+    # A list is stored before its order starts, and orders can share it: it has no one workflow.
+    context = WorkflowSerializationContext(client.namespace, f"attendees/{names.digest}")
+    return client.data_converter.with_context(context).payload_codec
 
 
 class Tickets:
@@ -78,12 +106,31 @@ class Tickets:
         return await self._box_office.look_up("ticket_revocation", request.order_id)
 
     async def _names_in(self, request: Batch) -> list[str]:
+        query = select(attendee_batches).filter_by(
+            digest=request.attendees.digest, batch=request.batch
+        )
+        async with self._engine.connect() as connection:
+            row = (await connection.execute(query)).first()
+        if row is None:
+            return await self._plain_names_in(request)
+        payloads = list(Payloads.FromString(row.names).payloads)
+        try:
+            if row.encoded and (codec := _codec_for(request.attendees, activity.client())):
+                payloads = await codec.decode(payloads)
+            return TypeAdapter(list[str]).validate_json(payloads[0].data)
+        except Exception as error:
+            raise NotSent(
+                f"the attendee list {request.attendees.digest} cannot be decoded "
+                f"({type(error).__name__}): give the worker the payload codec that stored it"
+            ) from None
+
+    async def _plain_names_in(self, request: Batch) -> list[str]:
         first = (request.batch - 1) * BATCH_SIZE
         query = (
-            select(attendees.c.name)
+            select(plain_attendees.c.name)
             .filter_by(digest=request.attendees.digest)
-            .where(attendees.c.position.between(first, first + BATCH_SIZE - 1))
-            .order_by(attendees.c.position)
+            .where(plain_attendees.c.position.between(first, first + BATCH_SIZE - 1))
+            .order_by(plain_attendees.c.position)
         )
         async with self._engine.connect() as connection:
             names = list(await connection.scalars(query))

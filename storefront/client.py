@@ -117,7 +117,7 @@ class Shop:
 
     async def store_attendees(self, names: list[str]) -> AttendeeList:
         async with self.engine.begin() as connection:
-            return await store_attendees(connection, names)
+            return await store_attendees(connection, names, self.client)
 
     @contextlib.contextmanager
     def _known(self, order_id: str, problem: str = "does not exist") -> Iterator[None]:

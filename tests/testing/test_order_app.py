@@ -89,7 +89,7 @@ async def test_payments(provider, check):
 async def test_shipping_tickets_and_mail(sandbox, provider, check, sqlite_url):
     engine = await stocked(sqlite_url)
     async with engine.begin() as connection:
-        attendees = await store_attendees(connection, ["Ada", "Grace"])
+        attendees = await store_attendees(connection, ["Ada", "Grace"], None)
     shipping, tickets = Shipping(provider), Tickets(provider, engine)
     mail, earlier = Mail(Settings(smtp_url=sandbox.smtp_url)), OnceEnvironment()
 
