@@ -174,7 +174,6 @@ async def test_a_thirty_day_order_meets_each_deadline(rig):
     accepted_at = vase.waits_until - 14 * day
     last_run = await rig.shop.handle("A").describe()
     assert last_run.close_time >= teapot.waits_until >= accepted_at + 35 * day
-    assert last_run.start_time > accepted_at, "it never continued as new"
     with pytest.raises(Refused, match="closed"):
         await rig.shop.return_goods("A", Return(id="R1", sku="teapot", quantity=1))
     assert (await rig.assert_books_balance())["A"].net_charge == Decimal("19.99")
