@@ -1,10 +1,13 @@
 """After lost commits, where the provider cannot say what they were."""
 
+import json
+
 import pytest
-from sqlalchemy import delete
+from sqlalchemy import delete, select
 
 from temporal_once import NothingToUndo, OutcomeUnknown, Undone
 from temporal_once._store import tables
+from temporal_once.inbox import Inbox
 from tests.guard.rig import NO_QUERY, Charge, Provider, raises, request_lost, seconds
 from tests.trust.calls import SIGNED
 
@@ -107,6 +110,22 @@ async def test_after_the_review_an_old_workflow_still_asks_before_nothing_to_und
     asked = provider.asked
     await node.call(provider.charge, Charge(order="new"))
     assert provider.asked == asked
+
+
+async def test_a_subjects_sequence_passes_any_that_a_workflow_may_remember(rig):
+    node = await rig.node(Provider())
+
+    async def sequence_after(*versions):
+        async with Inbox(rig.url) as inbox:
+            for version in versions:
+                event = {"id": str(version), "version": version, "state": f"step {version}"}
+                await inbox.receive({"source": "carrier", "subject": "parcel", **event})
+            head = select(tables.subjects.c.head)
+            return json.loads(await node.store.database.read(lambda c: c.scalar(head)))["sequence"]
+
+    remembered = await sequence_after(1, 2, 3)
+    await lose_everything(rig, node)
+    assert await sequence_after(4) > remembered
 
 
 async def test_a_resend_does_not_count_on_checkpoints_that_a_gap_may_have_taken(rig):

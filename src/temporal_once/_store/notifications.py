@@ -31,6 +31,7 @@ from temporal_once._store.tables import (
     findings,
     marks,
     sources,
+    store,
     subjects,
     watchers,
 )
@@ -103,7 +104,9 @@ class LockedSource:
         while (rules := rules_of(connection, name, lock=True)) is None:
             connection.execute(insert_if_absent(connection, sources), {"name": name, "rules": "{}"})
         self.rules = rules
-        self.now = connection.execute(select(Now())).scalar_one()
+        self.now, gap_ended_at = connection.execute(select(Now(), store.c.gap_ended_at)).one()
+        # Workflows remember sequences that a gap took, and would drop the changes up to them.
+        self._least_sequence = int(1000 * (gap_ended_at or 0))
         self.records: dict[str, SubjectRecord] = {}
         self.marks: dict[str, Mark] = {}
         self.data: dict[str, bytes] = {}  # for subjects whose data changes
