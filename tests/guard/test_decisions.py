@@ -4,11 +4,13 @@ import asyncio
 
 import pytest
 
-from temporal_once import Declined, NothingToUndo
+from temporal_once import Declined, NothingToUndo, NotSent
+from temporal_once._guard.sweep import sweep
 from temporal_once.operator import DecisionRefused
 from tests.guard.rig import NO_QUERY, Charge, Provider, raises, reply_lost, request_lost, seconds
 from tests.guard.test_proof import in_doubt, stays_unknown
 from tests.support.codec import everything_in
+from tests.support.waiting import eventually
 
 
 async def under_review(rig, provider):
@@ -108,3 +110,40 @@ async def test_purging_follows_todays_retention(rig, client, today):
     await rig.node(Provider(retention=today))
     await asyncio.sleep(0.05)
     assert await rig.operator.purge(client) == 0
+
+
+async def test_a_failed_undo_that_was_acknowledged_is_reviewed_when_it_fails_again(rig):
+    provider = Provider()
+    node = await rig.node(provider)
+    await node.call(provider.charge)
+    provider.refund_error = Declined("the card is closed")
+
+    for _ in range(2):
+        with pytest.raises(Declined):
+            await node.call(provider.refund)
+        assert await rig.review_kinds() == ["undo_failed"]
+        await rig.resolve("acknowledged")
+        with pytest.raises(Declined):
+            await node.call(provider.refund)
+        assert await rig.review_kinds() == []  # a replay is no news
+        refund = await rig.operation("refund")
+        await rig.operator.reopen(refund.id, seen=refund.revision, by="on call", reason="new card")
+
+
+async def test_an_overdue_review_that_was_acknowledged_opens_again(rig):
+    provider = Provider(raises(NotSent()), review_after=seconds(0.2))
+    node = await rig.node(provider)
+    with pytest.raises(NotSent):
+        await node.call(provider.charge)
+
+    async def is_gone(workflow_id):
+        return False
+
+    async def sweep_once():
+        record = await node.store.read((await rig.operation()).id)
+        await sweep(node.guard.runtime, node.operations[provider.charge], record, is_gone)
+        return await rig.review_kinds()
+
+    for _ in range(2):
+        assert await eventually(sweep_once) == ["overdue"]
+        await rig.resolve("acknowledged")

@@ -174,3 +174,20 @@ async def test_payloads_are_shown_only_with_the_codec(sqlite_url):
         assert CARD not in page and re.search(r'value="applied" required disabled', page)
     async with visiting(sqlite_url, data_converter=encrypting) as browser:
         assert CARD in (await browser.get(f"/reviews/{review.id}")).text
+
+
+async def test_a_gap_is_shown_and_acknowledged_as_it_was_seen(scene, cli):
+    await scene.call("charge", "1")
+    await cli("restored")
+    async with visiting(scene.url) as browser, scene.operator() as operator:
+        [review] = await operator.reviews()
+        assert "the store" in await cli("reviews", "list")
+        assert "marked as restored" in await cli("reviews", "show", review.id)
+        assert "marked as restored" in (await browser.get("/reviews")).text
+        stale = await filled_in(browser, review, decision="acknowledged")
+        await cli("restored")
+        await browser.post(f"/reviews/{review.id}", data=stale)
+        assert await is_open(scene, review)
+        form = await filled_in(browser, review, decision="acknowledged")
+        assert (await browser.post(f"/reviews/{review.id}", data=form)).status_code == 200
+        assert not await is_open(scene, review)

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from temporal_once import ConfigurationError, OncePlugin
@@ -105,3 +106,16 @@ async def test_a_fork_shares_no_reference_and_no_work_with_its_source(stage):
         await worker(stage, stage.url).run()
     async with worker(stage, stage.url, sweep_every=None):
         assert await outcome(stage, "1042") != first
+
+
+async def test_workers_start_where_temporal_denies_the_check_and_doctor_says_so(stage, monkeypatch):
+    async def deny(*_, **__):
+        raise RPCError("no schedules for you", RPCStatusCode.PERMISSION_DENIED, b"")
+
+    monkeypatch.setattr(Client, "create_schedule", deny)
+    async with worker(stage, stage.url):
+        await outcome(stage, "1042")
+
+    checks = await (await stage.operator()).diagnose(stage.client)
+    [check] = [check for check in checks if check.name.startswith("store of")]
+    assert check.status == "warning" and "denies" in check.detail

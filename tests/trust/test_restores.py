@@ -128,7 +128,9 @@ async def check_that_nothing_goes_wrong(stage, receipts):
     assert await reviews_of(await stage.operator()) == ["lost_commits"]
 
 
-@pytest.mark.parametrize("database", [Replica, BaseBackup, Dump, SqliteBackup], indirect=True)
+@pytest.mark.parametrize(
+    "database", [Replica, BaseBackup, Dump, SqliteBackup, SqliteFile], indirect=True
+)
 async def test_running_workers_notice_a_restore_and_ask_first(database, stage):
     await stage.worker(EVERY_SECOND, LEASE)
     await before_the_backup(stage)

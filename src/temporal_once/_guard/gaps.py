@@ -72,15 +72,15 @@ class Verification:
                     return record
             except _Wait as wait:
                 pause = min(wait.seconds, _LONGEST_PAUSE)
-                left = call.deadline - runtime.loop.time() if isinstance(call, Call) else 0
-                if (
-                    pause + 1 > left
-                    or record.review
-                    or (isinstance(call, Call) and call.is_cancelled())
-                ):
+                can_wait = isinstance(call, Call) and not (record.review or call.is_cancelled())
+                if not can_wait or pause + 1 > self._time_left():
                     retry_in = timedelta(seconds=min(wait.seconds, _PAUSE_UNDER_REVIEW))
                     raise outcomes.unknown(record, retry_in=retry_in) from None
                 await asyncio.sleep(pause)
+
+    def _time_left(self) -> float:
+        call = self._call
+        return call.deadline - self._runtime.loop.time() if isinstance(call, Call) else math.inf
 
     async def _is_suspect(self, record: Record) -> bool:
         status = self._runtime.monitor.status
@@ -163,10 +163,9 @@ class Verification:
 
     async def _look_for_undo(self, record: Record) -> bool:
         runtime, name = self._runtime, self._guarded.name
-        known = (await runtime.store.declare([])).values()
-        for declared in (
-            d for d in known if d.policy.undoes == name and not d.policy.transactional
-        ):
+        for declared in (await runtime.store.declare([])).values():
+            if declared.policy.undoes != name or declared.policy.transactional:
+                continue
             guarded, began = runtime.activities.get(declared.name), runtime.monitor.now()
             answer = _CANNOT_ASK
             if guarded and self._request.is_readable:
@@ -234,9 +233,8 @@ class Verification:
     ) -> Answer:
         if not guarded.policy.has_query:
             return _CANNOT_ASK
-        runtime, call = self._runtime, self._call
-        left = call.deadline - runtime.loop.time() if isinstance(call, Call) else math.inf
-        return await ask(runtime, guarded, record, timeout=left, args=args, key=self._request.key)
+        left, key = self._time_left(), self._request.key
+        return await ask(self._runtime, guarded, record, timeout=left, args=args, key=key)
 
     async def _as_request_of(self, guarded: GuardedActivity) -> Request | None:
         """The request read as another activity's, if it fits there and has the same key."""

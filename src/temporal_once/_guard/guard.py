@@ -180,6 +180,8 @@ class Guard:
                 record = sent.record
                 if call.max_sends:
                     call.sends = callers.sends_by(record, call.id)
+                if record.uncollected:
+                    await self._collect(guarded, record, call)
                 if sent.stored and self._has_result(record):
                     self._metrics.result(record.name, record.result_size)
                     return sent.result

@@ -136,6 +136,7 @@ class LockedSource:
         for subject in names:
             head = stored.get(subject)
             record = self.records[subject] = decode_record(head) if head else SubjectRecord(subject)
+            record.sequence = max(record.sequence, self._least_sequence)
             self._stored_records[subject] = head, record.sequence
 
     def record(self, subject: str) -> SubjectRecord:
