@@ -127,7 +127,8 @@ def harms(history):
 def _near_misses(history):
     """Only luck keeps these from being a second effect."""
     for commit in _final_commits(history):
-        if commit.state == "open":
+        is_overtaken = history.restore and commit.event == "not_sent"  # and is asked about next
+        if commit.state == "open" and not is_overtaken:
             for effect in history.effects(commit.operation):
                 if effect.sent_at < commit.at:
                     yield Violation(Broken.CLEARED, commit.operation, f"at {commit.at:.3f}")
@@ -161,6 +162,8 @@ def _denials(history, operation):
 def _misled(history):
     for effect in history.effects(CHARGE) + history.effects(REFUND):
         error = history.failed_calls.get(effect.request.workflow)
+        if error == "RequestMismatch" and history.restore:
+            continue  # the record was made again, from another call's request
         if error not in (None, "Undone"):
             yield Violation(Broken.MISLED, effect.operation, f"{effect.id}: {error}")
 

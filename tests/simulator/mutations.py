@@ -46,7 +46,9 @@ class Mutation(NamedTuple):
         )
 
 
-def breaks(owner, attribute, caught_as=HARM, past_limit=False, needs=lambda plan: True):
+def breaks(
+    owner, attribute, caught_as=HARM, past_limit=False, needs=lambda plan: not plan.restored_at
+):
     def register(broken):
         MUTATIONS[broken.__name__] = Mutation(
             owner, attribute, broken, caught_as, past_limit, needs
@@ -54,6 +56,14 @@ def breaks(owner, attribute, caught_as=HARM, past_limit=False, needs=lambda plan
         return broken
 
     return register
+
+
+def _with(*faults, proof=False):
+    def needs(plan):
+        is_provable = plan.provider.absent_after or not proof
+        return is_provable and not plan.restored_at and plan.rates.keys() >= set(faults)
+
+    return needs
 
 
 # Record first.
@@ -107,12 +117,14 @@ def body_starts_after_its_lease(real, body):
     real(body)
 
 
-@breaks(Sender, "_interrupt", caught_as=(Broken.UNLEASED,))
+@breaks(
+    Sender, "_interrupt", caught_as=(Broken.UNLEASED,), needs=_with("slow body", "store outage")
+)
 def body_runs_on_without_a_lease(real, sender):
     pass
 
 
-@breaks(Sender, "_run", caught_as=(Broken.UNLEASED,))
+@breaks(Sender, "_run", caught_as=(Broken.UNLEASED,), needs=_with("store delayed"))
 def lease_is_timed_from_the_acknowledgement(real, sender, *rest):
     sender._extend(sender._loop.time())
     return real(sender, *rest)
@@ -154,12 +166,12 @@ def early_not_found_is_believed(real, record, policy):
     return real(record, policy) - (policy.absent_after or 0) / 2
 
 
-@breaks(proof, "apply_answer")
+@breaks(proof, "apply_answer", needs=_with("look-up delayed", "request lost", proof=True))
 def answer_outlives_a_change_of_the_record(real, record, policy, asked, answer):
     return real(record, policy, replace(asked, revision=record.revision), answer)
 
 
-@breaks(proof, "resend_for")
+@breaks(proof, "resend_for", needs=lambda p: p.provider.name == "dedupes" and p.storm == 45)
 def resend_ignores_the_dedupe_window(real, record, policy, answer):
     return real(replace(record, claimed_at=record.read_at), policy, answer)
 
@@ -209,7 +221,7 @@ def cancelled_call_is_not_settled(real, handle, failure):
     return not handle._call.cancelled and real(handle, failure)
 
 
-@breaks(callers, "fence", caught_as=(Broken.MISLED,))
+@breaks(callers, "fence", caught_as=(Broken.MISLED,), needs=_with("store delayed"))
 def stragglers_are_not_fenced(real, *args, **stored):
     return None
 
@@ -265,7 +277,7 @@ def _can_recover(plan):
     return plan.restored_at and plan.provider.absent_after
 
 
-@breaks(MemoryStore, "lacks", caught_as=(Broken.GAP_UNSEEN,))
+@breaks(MemoryStore, "lacks", caught_as=(Broken.GAP_UNSEEN,), needs=_can_recover)
 async def lost_witness_goes_unnoticed(real, store, witness):
     return False
 
@@ -313,8 +325,6 @@ def uncollected_effect_opens_no_review(real, *args):
 # Clocks.
 
 
-@breaks(
-    monitor, "with_safe_times", needs=lambda p: p.provider.absent_after and "clock steps" in p.rates
-)
+@breaks(monitor, "with_safe_times", needs=_with("clock steps", "request straggles", proof=True))
 def step_of_the_clock_counts_as_time(real, record, policy, status):
     return real(record, policy, replace(status, clock_stepped_at=None))

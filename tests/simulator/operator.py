@@ -43,9 +43,9 @@ class Operator:
 
     async def _decide(self, record):
         world = self._world
-        policy = world.operations[record.name].policy
-        if self._database.is_misleading:
+        if self._database.is_misleading or record is None:
             return None
+        policy = world.operations[record.name].policy
         record = with_safe_times(record, policy, await self._database.status())
         kinds = [kind for id, kind in self._database.open_reviews if id == record.id]
         if not kinds:
@@ -68,7 +68,10 @@ class Operator:
             return decisions.acknowledged(record, policy, kind)
         # With no `absent_after` the rules cannot know how long to wait, so the person must.
         too_soon = policy.absent_after is None and record.read_at < record.stops_at + ABSENT_AFTER
-        if state == "pending" or too_soon:
+        # After a restore, the person searches by the order, and not by one reference.
+        entries = (e for e in world.history.ledger if e.operation == record.name)
+        has_others = world.history.restore and any(e.state != "declined" for e in entries)
+        if state == "pending" or too_soon or has_others:
             return None
         return decisions.not_applied(record, policy, kind)
 

@@ -192,6 +192,10 @@ class World:
         is_witnessed = bool(in_temporal) and lost == set(self._workers)
         self.history.restore = Restore(self.now, back_to, is_witnessed)
 
+    def _is_unchecked(self):
+        is_unreported = self.history.restore and self.history.gap_reported_at is None
+        return is_unreported or self.database.is_misleading
+
     def _judge_restore(self, restore):
         # Later commits can bring a record's revision back to where its sender knew it.
         is_overwritten = self.history.commits and self.history.commits[-1].at > restore.at
@@ -205,7 +209,7 @@ class World:
             for _ in range(3):
                 await asyncio.sleep(self.chance.uniform(0.5, 1.5) * SWEEP_EVERY / 3)
                 for worker in self._workers:
-                    if worker.is_started and (self._rates or self.database.is_misleading):
+                    if worker.is_started and (self._rates or self._is_unchecked()):
                         worker.create_task(worker.check_store())
             for record in list(self.database.records.values()):
                 if record.state not in SETTLED or record.uncollected or record.rechecking_since:

@@ -51,7 +51,7 @@ def applied(record: Record, policy: Policy, kind: ReviewKind, outcome: Outcome) 
         raise _only_acknowledge(record)
     if outcome.undeliverable:
         raise DecisionRefused(f"{outcome.undeliverable} Give another result.")
-    change = conclude(_vouched_for(record), policy, "resolved_applied", outcome)
+    change = conclude(record, policy, "resolved_applied", outcome)
     return replace(change, closes=(*change.closes, kind))
 
 

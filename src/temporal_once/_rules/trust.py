@@ -9,6 +9,8 @@ from temporal_once._rules.record import Policy, Record
 from temporal_once._rules.states import UNANSWERED, State
 
 ERASED_KEY = "{}"  # no other key is without fields
+# At a gap, by unsettled records. Or a write based on a lost reading could find its revision again.
+REVISIONS_SKIPPED = 10_000
 
 
 class Witness(Struct, frozen=True):

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from temporal_once._rules.record import Change, Definition, Record
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
-from temporal_once._rules.trust import Caller, StoreStatus, Witness, after_step
+from temporal_once._rules.states import SETTLED
+from temporal_once._rules.trust import REVISIONS_SKIPPED, Caller, StoreStatus, Witness, after_step
 from temporal_once.errors import ConfigurationError
 
 
@@ -102,6 +103,9 @@ class MemoryStore:
         if self.known.gap_ended_at is None or self.known.gap_ended_at < committed_at:
             ended_at = max(self.clock(), committed_at)
             self.known = replace(self.known, gap_ended_at=ended_at, gap_is_open=True)
+            for id, record in self.records.items():
+                if record.state not in SETTLED:
+                    self.records[id] = replace(record, revision=record.revision + REVISIONS_SKIPPED)
 
     async def report_clock_step(self, left_off_at: float) -> None:
         self.known = after_step(self.known, self.clock(), left_off_at)
