@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from temporal_once._guard.current import CurrentOperation, Original, current_operation
-    from temporal_once._guard.declaration import guarded, status_query
+    from temporal_once._guard.declaration import books, guarded, status_query
     from temporal_once._rules.answers import Applied, NeedsReview, NotFound, Pending
+    from temporal_once._rules.audit import BookEntry, Compare
     from temporal_once._worker.plugin import OncePlugin
     from temporal_once.errors import (
         ConfigurationError,
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Applied",
+    "BookEntry",
+    "Compare",
     "ConfigurationError",
     "CurrentOperation",
     "Declined",
@@ -46,13 +49,21 @@ __all__ = [
     "StoreUnavailable",
     "Undone",
     "Voided",
+    "books",
     "current_operation",
     "guarded",
     "status_query",
 ]
 
 # Lightest first. Workflows and `--help` import this package, and must not pay for SQLAlchemy.
-_HOMES = ("errors", "_rules.answers", "_guard.current", "_guard.declaration", "_worker.plugin")
+_HOMES = (
+    "errors",
+    "_rules.answers",
+    "_rules.audit",
+    "_guard.current",
+    "_guard.declaration",
+    "_worker.plugin",
+)
 
 if not TYPE_CHECKING:
 

@@ -1,4 +1,4 @@
-"""The `guarded` and `status_query` decorators."""
+"""The `guarded`, `status_query` and `books` decorators."""
 
 import functools
 import inspect
@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar, TypeVarTuple, cast, overload
 
 from temporal_once._guard.current import permission_for
 from temporal_once._rules.answers import Applied, NeedsReview, NotFound, Pending
+from temporal_once._rules.audit import Compare
 from temporal_once._sdk import activity_name
 from temporal_once.errors import ConfigurationError, Declined
 
@@ -19,6 +20,14 @@ Result = TypeVar("Result")
 Answer = Applied[Result] | Declined | Pending | NotFound | NeedsReview
 _DECLARATION = "__temporal_once__"
 _QUERY_OF = "__temporal_once_query_of__"
+
+
+@dataclass(frozen=True)
+class Books:
+    listing: Callable[..., Any]
+    lag: timedelta
+    every: timedelta
+    compare: Compare
 
 
 @dataclass(eq=False)
@@ -36,6 +45,7 @@ class Declaration:
     activity: Any = None  # the decorated function or class
     query: Callable[..., Any] | None = None
     absent_after: timedelta | None = None
+    books: Books | None = None
 
 
 # Weak, because the workflow sandbox may import a module again for each run.
@@ -153,6 +163,40 @@ def status_query(activity: Callable[..., Any], *, absent_after: timedelta | None
             raise ConfigurationError(f"{activity.__qualname__} already has a status query.")
         setattr(query, _QUERY_OF, declaration)
         return query
+
+    return decorate
+
+
+def books(
+    activity: Callable[..., Any],
+    *,
+    lag: timedelta,
+    every: timedelta = timedelta(hours=6),
+    compare: Compare | None = None,
+) -> Callable[[F], F]:
+    """Declare the function that lists a guarded activity's effects, so that workers audit them.
+
+    It takes `since` and `until`, and yields a `BookEntry` for each effect booked in between.
+
+    Args:
+        lag: The longest that an effect takes to show in the list.
+        compare: What to compare, besides that each effect is there once.
+    """
+    declaration = require_declaration(activity, "books")
+    require_duration("lag", lag)
+    require_duration("every", every)
+
+    def decorate(listing: F) -> F:
+        taken = [name for name in inspect.signature(listing).parameters if name != "self"]
+        if inspect.iscoroutinefunction(listing) or len(taken) != 2:
+            raise ConfigurationError(
+                f"{listing.__qualname__} must take `since` and `until`, and yield its entries."
+            )
+        if declaration.books is None:
+            declaration.books = Books(listing, lag, every, compare or Compare())
+        elif _source(declaration.books.listing) != _source(listing):
+            raise ConfigurationError(f"{activity.__qualname__} already has its books.")
+        return listing
 
     return decorate
 

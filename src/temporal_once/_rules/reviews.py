@@ -117,13 +117,49 @@ class ReviewKind(StrEnum):
         ),
     )
 
+    # Breaks that an audit found. An unknown effect's review points at a record that is not there.
+    DOUBLED = (
+        "doubled",
+        Handling(
+            "Reverse the extra effect at the provider, and acknowledge.",
+            warning="The provider's books show it more than once.",
+        ),
+    )
+    UNKNOWN = (
+        "unknown",
+        Handling(
+            "Find its order at the provider. Record it with `temporal-once operations import`, so "
+            "that it is not repeated. Or reverse it, and acknowledge."
+        ),
+    )
+    DENIED = (
+        "denied",
+        Handling(
+            "Reverse it at the provider and acknowledge, or keep it and resolve as applied.",
+            corrects=REFUSED,
+            warning="The provider's books show an effect that the store took as not applied.",
+        ),
+    )
+    MISSING = (
+        "missing",
+        Handling(
+            "Look it up at the provider. If it is there, audit a statement that shows it, which "
+            "closes this review. If not, put things right and acknowledge.",
+            warning="The store has it as applied, and the provider's books did not show it.",
+        ),
+    )
+    MISMATCH = (
+        "mismatch",
+        Handling("Compare the entry with the request, settle any difference, and acknowledge."),
+    )
+
     # Of the whole store.
     LOST_COMMITS = (
         "lost_commits",
         Handling(
             "Workers go on, and ask the provider before they trust a missing or old record. "
-            "Compare the providers' books with the store for the time that was lost, and have each "
-            "source send its notifications again. Then acknowledge."
+            "Have each source send its notifications again, and audit the providers' books for the "
+            "time that was lost. Audits of every activity close this review. Or acknowledge it."
         ),
     )
 

@@ -113,7 +113,7 @@ def list_reviews(
         fields = row._asdict()
         if row.head:
             fields["revision"] = decode_record(row.head).revision
-        elif row.operation is None:  # of the whole store, which only its evidence changes
+        elif row.name is None:  # it has no record, so only its evidence changes
             fields["revision"] = len(histories(connection, [row.id])[row.id])
         found.append(Review.model_validate(fields))
     return found

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select, text
 
 from temporal_once._rules.states import State
-from temporal_once._store import reviews, search_index
+from temporal_once._store import audit_progress, definitions, reviews, search_index
 from temporal_once._store.driver import driver_of
 from temporal_once._store.expressions import Now
 from temporal_once._store.operation_views import (
@@ -17,7 +17,7 @@ from temporal_once._store.operation_views import (
     serial_range,
 )
 from temporal_once._store.tables import DOUBT_EVENTS, blobs, journal, operations, outbox
-from temporal_once._store.views import Interval, Overview
+from temporal_once._store.views import Audited, Interval, Overview
 
 # Counting visits every row.
 _COUNT_EXACTLY_UP_TO = 200_000
@@ -69,8 +69,20 @@ def overview(connection: Connection) -> Overview:
         states=states,
         estimated=estimated,
         first_at=connection.scalar(first),
+        audits=audits(connection),
         **backlog(connection)._asdict(),
     )
+
+
+def audits(connection: Connection) -> list[Audited]:
+    found = []
+    for name, definition in sorted(definitions.load(connection).items()):
+        if not definition.policy.transactional:
+            known = audit_progress.progress(connection, name)
+            times = {"at": known.finished, "until": known.covered_until}
+            times["unfinished_since"] = known.tried if known.is_unfinished else None
+            found.append(Audited.model_validate({"name": name, **times}))
+    return found
 
 
 def _estimate(connection: Connection) -> int:

@@ -3,6 +3,7 @@
 import click
 
 from temporal_once.cli.app import demo, init
+from temporal_once.cli.audit import audit
 from temporal_once.cli.console import console
 from temporal_once.cli.data import copy, erase, fork
 from temporal_once.cli.inbox import inbox
@@ -17,6 +18,7 @@ from temporal_once.cli.upkeep import doctor, migrate, purge, restored
     commands=[
         operations,
         reviews,
+        audit,
         inbox,
         console,
         doctor,

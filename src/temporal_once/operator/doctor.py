@@ -10,10 +10,11 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_once._store import integrity, schema, statistics
 from temporal_once._store.database import Database
+from temporal_once._store.views import Audited
 from temporal_once._worker.registration import read_registration, registration_id
 from temporal_once._worker.sweeper import schedule_id, sweeper_queue
 from temporal_once.operator.views import Check
-from temporal_once.operator.wording import count, duration
+from temporal_once.operator.wording import age, count, duration
 
 _OLD_DOUBT_SECONDS = 3600
 _LATE_OUTBOX_SECONDS = 60
@@ -81,7 +82,20 @@ async def diagnose(database: Database, client: Client | None, max_result_bytes: 
             f"Near the limit of {max_result_bytes:,} bytes: {sizes or 'none'}.",
             "Return a reference to the data instead.",
         ),
+        _audits(await database.read(statistics.audits)),
     ]
+
+
+def _audits(audits: list[Audited]) -> Check:
+    last = ", ".join(f"{a.name} {f'{age(a.at)} ago' if a.at else 'never'}" for a in audits)
+    failing = [each.name for each in audits if each.unfinished_since]
+    return _warn_if(
+        bool(failing),
+        "audits",
+        f"Last audited: {last or 'nothing'}.",
+        f"The scheduled audit of {', '.join(failing)} has failed, or is still running. See the "
+        "workers' logs.",
+    )
 
 
 def _warn_if(wrong: bool, name: str, finding: str, remedy: str) -> Check:

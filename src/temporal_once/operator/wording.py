@@ -1,13 +1,14 @@
 """The store's words as sentences, the same on the command line and in the console."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from temporal_once._rules.decisions import means_undone
 from temporal_once._rules.states import State
+from temporal_once._store.audit import AGREED
 from temporal_once._store.views import Content, Entry, Finding, LogEntry
 from temporal_once.operator.views import OperationDetail, ReviewDetail
 
@@ -69,6 +70,7 @@ _EVENTS = {
     "rechecked": "The provider has been asked again for long enough",
     "found_late": "Asked again, the provider showed an effect that the store does not have",
     "collected": "A caller got its result",
+    "in_books": "An audit found it in the provider's books",
     "seen_to": "A later run saw to it",
 }
 REASONS = {
@@ -110,7 +112,7 @@ def contrary_evidence(detail: OperationDetail) -> list[str]:
         f"{review.kind.handling.warning} See review {review.id}."
         for review in detail.reviews
         if review.kind.handling.warning
-        and review.resolution != "resolved_applied"
+        and review.resolution not in ("resolved_applied", AGREED)
         and not (review.closed_at and review.kind.handling.awaits_outcome)
     ]
 
@@ -136,6 +138,16 @@ def steps(timeline: Iterable[Entry]) -> list[Step]:
         text = _EVENTS.get(event, event)
         found.append(Step(times[0], times[-1], len(times), text, state, known, evidence))
     return found
+
+
+def book_entry(entry: Mapping[str, str | None]) -> str:
+    return " ".join(filter(None, entry.values()))
+
+
+def book_entries(detail: ReviewDetail) -> list[str]:
+    """The rows that an audit gave as a review's evidence."""
+    found = (entry for step in detail.history for entry in (step.detail or {}).get("entries", ()))
+    return list(dict.fromkeys(map(book_entry, found)))
 
 
 def why(line: LogEntry | Finding) -> str:

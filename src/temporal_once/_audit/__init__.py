@@ -1,0 +1,1 @@
+"""Compares a provider's books with the store."""

@@ -1,0 +1,213 @@
+"""`temporal-once audit`."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+from zoneinfo import ZoneInfo
+
+import click
+
+from temporal_once.cli.common import (
+    Exit,
+    Failure,
+    cell,
+    codec_option,
+    db_option,
+    json_option,
+    print_items,
+    run_async,
+    say,
+)
+from temporal_once.cli.options import duration
+
+if TYPE_CHECKING:
+    from temporalio.converter import DataConverter
+
+    from temporal_once.operator import AuditReport, Break, Layout
+
+_SET_ASIDE = {
+    "blank": "no effect or no reference",
+    "foreign": "not our reference",
+    "other_activity": "of another activity",
+    "purged": "may have been purged",
+    "repeated": "repeated",
+}
+
+
+def _moment(_: click.Context, __: click.Parameter, typed: str | None) -> datetime | None:
+    try:
+        moment = None if typed is None else datetime.fromisoformat(typed.strip())
+    except ValueError:
+        raise click.BadParameter("Write it like 2027-01-31 or 2027-01-31T09:30+01:00.") from None
+    return moment and moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+def _zone(_: click.Context, __: click.Parameter, name: str | None) -> ZoneInfo | None:
+    try:
+        return None if name is None else ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise click.BadParameter("Give a zone such as UTC or Europe/Amsterdam.") from None
+
+
+def _pairs(_: click.Context, option: click.Option, given: tuple[str, ...]) -> Any:
+    found: dict[str, list[str]] = {}
+    for name, equals, value in (pair.partition("=") for pair in given):
+        if not (name and equals) or (option.name == "decimals" and value not in tuple("01234")):
+            raise click.BadParameter(f"Write {option.metavar}.")
+        found.setdefault(name, []).append(value)
+    return found
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--name", required=True, help="The guarded activity, such as charge.")
+@click.option("--since", required=True, callback=_moment, metavar="DATE", help="UTC unless stated.")
+@click.option("--until", callback=_moment, metavar="DATE", help="Exclusive. By default, now.")
+@click.option(
+    "--lag", default="1d", show_default=True, callback=duration, help="How far the books trail."
+)
+@click.option("--preset", help="stripe, adyen-settlement or adyen-accounting; or with -refunds.")
+@click.option("--reference", metavar="COLUMN", help="Holds our reference.")
+@click.option("--id", metavar="COLUMN", help="Holds the provider's id of the effect.")
+@click.option("--amount", metavar="COLUMN", help="Compared with --amount-field.")
+@click.option("--currency", metavar="COLUMN", help="Compared with --currency-field.")
+@click.option("--time", metavar="COLUMN", help="When it was booked, in ISO 8601.")
+@click.option(
+    "--where",
+    multiple=True,
+    callback=_pairs,
+    metavar="COLUMN=VALUE",
+    help="Only such rows count. Repeat a column for any of several values.",
+)
+@click.option("--amount-field", metavar="PATH", help="Our amount, such as request.price.amount.")
+@click.option("--currency-field", metavar="PATH", help="Our currency.")
+@click.option("--id-field", metavar="PATH", help="The id that we stored, such as result.id.")
+@click.option(
+    "--minor-units", type=click.Choice(["store", "books"]), help="The side that counts in cents."
+)
+@click.option(
+    "--decimals", multiple=True, callback=_pairs, metavar="CODE=DIGIT", help="Such as ISK=2."
+)
+@click.option("--decimal-mark", type=click.Choice([".", ","]), help="For amounts such as 1,234.")
+@click.option("--zone", callback=_zone, help="Of the times that state none.")
+@click.option("--encoding", help="By default, UTF-8.")
+@click.option(
+    "--max-breaks",
+    type=click.IntRange(0),
+    default=10_000,
+    show_default=True,
+    help="With more, stop and open no review.",
+)
+@click.option("--dry-run", is_flag=True, help="Open no review, and change nothing.")
+@db_option
+@codec_option
+@json_option
+@run_async
+async def audit(
+    files: tuple[str, ...],
+    name: str,
+    since: datetime,
+    until: datetime | None,
+    lag: timedelta,
+    preset: str | None,
+    amount_field: str | None,
+    currency_field: str | None,
+    id_field: str | None,
+    minor_units: str | None,
+    decimals: dict[str, list[str]],
+    max_breaks: int,
+    dry_run: bool,
+    db: str,
+    data_converter: "DataConverter",
+    as_json: bool,
+    **columns: Any,
+) -> None:
+    """Compare a provider's statement, in CSV or JSON Lines, with the store.
+
+    Each break opens a review, once. It exits with 1 if there are any, and never moves money.
+    """
+    from temporal_once.operator import AuditRefused, Compare, Operator, read_statement
+
+    layout = _layout(preset, columns)
+    for option, field in (("amount", amount_field), ("currency", currency_field)):
+        if field and not getattr(layout, option):
+            raise click.UsageError(f"--{option}-field needs --{option} COLUMN to compare with.")
+    try:
+        compare = Compare(
+            amount=amount_field,
+            currency=currency_field,
+            id=id_field,
+            minor_units=minor_units,
+            decimals={code.upper(): int(places[-1]) for code, places in decimals.items()},
+        )
+        async with Operator(db, data_converter=data_converter) as operator:
+            report = await operator.audit(
+                name,
+                chain.from_iterable(read_statement(file, layout) for file in files),
+                since=since,
+                until=until,
+                lag=lag,
+                compare=compare,
+                max_breaks=max_breaks,
+                dry_run=dry_run,
+            )
+    except AuditRefused as error:
+        raise Failure(str(error), Exit.REFUSED) from None
+    for line in _summary(report, has_amounts=bool(amount_field), dry_run=dry_run):
+        say(line, err=as_json)
+    if report.breaks:
+        table = {
+            "kind": lambda each: each.kind,
+            "reference": lambda each: each.reference,
+            "review": lambda each: each.review,
+            "entries": _entries,
+            "summary": lambda each: each.summary,
+        }
+        print_items(report.breaks, table, as_json=as_json)
+        sys.exit(Exit.PROBLEM)
+
+
+def _layout(preset: str | None, columns: dict[str, Any]) -> "Layout":
+    from temporal_once.operator import PRESETS, Layout
+
+    given = {option: value for option, value in columns.items() if value not in (None, {})}
+    if preset is not None and preset not in PRESETS:
+        raise click.BadParameter(f"Choose from {', '.join(PRESETS)}.", param_hint="--preset")
+    layout = PRESETS[preset] if preset else Layout(reference="", id="")
+    given["where"] = {**layout.where, **columns["where"]}
+    layout = dataclasses.replace(layout, **given)
+    if not (layout.reference and layout.id):
+        raise click.UsageError("Give --reference COLUMN and --id COLUMN, or a --preset.")
+    return layout
+
+
+def _entries(found: "Break") -> str | None:
+    from temporal_once.operator.wording import book_entry
+
+    return "; ".join(map(book_entry, found.entries)) or None
+
+
+def _summary(report: "AuditReport", *, has_amounts: bool, dry_run: bool) -> Iterator[str]:
+    from temporal_once.operator.wording import count
+
+    yield f"{count(report.rows, 'row')}, with {count(report.effects, 'effect')} of {report.name}."
+    if report.set_aside:
+        reasons = (f"{n:,} {_SET_ASIDE[reason]}" for reason, n in sorted(report.set_aside.items()))
+        yield f"Set aside: {', '.join(reasons)}."
+    if has_amounts:
+        yield f"Compared {count(report.amounts_compared, 'amount')}."
+    else:
+        yield "Amounts were not compared. Give --amount and --amount-field."
+    if report.since < report.until:
+        since, until = (cell(moment.astimezone(UTC)) for moment in (report.since, report.until))
+        yield f"Looked in the books for what succeeded from {since} to {until}."
+    else:
+        yield "The whole period is within --lag, so nothing could count as missing."
+    if report.in_doubt:
+        yield f"The books show {count(report.in_doubt, 'operation')} in doubt or running."
+    if report.closed_gap:
+        yield "Audits now cover the commits that the store lost, so that review is closed."
+    yield f"{count(len(report.breaks), 'break')}.{' Nothing was recorded.' if dry_run else ''}"
