@@ -1,6 +1,8 @@
 """The sandbox's HTTP API, in the guard's terms."""
 
-from datetime import timedelta
+from collections.abc import AsyncIterator
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
 
@@ -10,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from activities.models import Confirmation
 from temporal_once import (
     Applied,
+    BookEntry,
     Declined,
     NeedsReview,
     NotFound,
@@ -65,6 +68,14 @@ class Provider:
                 return Applied(_confirmation(entry))
             case entries:
                 return NeedsReview(f"the provider has {len(entries)} entries for this {kind}")
+
+    async def statement(
+        self, kind: str, since: datetime, until: datetime
+    ) -> AsyncIterator[BookEntry]:
+        period = {"since": since.isoformat(), "until": until.isoformat()}
+        for row in (await self.http.get(f"/v1/{kind}/statement", params=period)).json():
+            amount, at = Decimal(row["amount"]), datetime.fromisoformat(row["at"])
+            yield BookEntry(row["reference"], row["id"], amount, row["currency"], at)
 
     async def latest(self, subject: str) -> Snapshot | None:
         """The provider's current word on the subject of some webhooks."""

@@ -1,6 +1,7 @@
 """Payments at the sandbox's provider, which does not dedupe but can be asked."""
 
-from datetime import timedelta
+from collections.abc import AsyncIterator
+from datetime import datetime, timedelta
 
 from temporalio import activity
 
@@ -10,9 +11,12 @@ from activities.payments import ATTEMPT_KEY, AttemptId, Authorisation, Capture, 
 from activities.provider import ABSENT_AFTER, Answer, Provider
 from activities.settings import Settings
 from temporal_once import (
+    BookEntry,
+    Compare,
     Declined,
     NeedsReview,
     OutcomeUnknown,
+    books,
     current_operation,
     guarded,
     status_query,
@@ -20,6 +24,8 @@ from temporal_once import (
 
 # A bank may take days over a pending payment. That alone should not call a person.
 PATIENCE = timedelta(days=3)
+BOOKS_LAG = timedelta(minutes=10)
+PRICE = Compare(amount="request.price.amount", currency="request.price.currency", id="result.id")
 
 
 class SandboxPayments:
@@ -90,3 +96,12 @@ class SandboxPayments:
         if isinstance(answer, Declined):
             return NeedsReview(f"the customer is owed {request.price}, but {answer.reason}")
         return answer
+
+    @books(capture_payment, lag=BOOKS_LAG, compare=PRICE)
+    def captures(self, since: datetime, until: datetime) -> AsyncIterator[BookEntry]:
+        return self._provider.statement("capture", since, until)
+
+    @books(refund_payment, lag=BOOKS_LAG, compare=Compare(id="result.id"))
+    @books(refund_return, lag=BOOKS_LAG, compare=PRICE)
+    def refunds(self, since: datetime, until: datetime) -> AsyncIterator[BookEntry]:
+        return self._provider.statement("refund", since, until)

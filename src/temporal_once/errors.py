@@ -18,6 +18,10 @@ class DecisionRefused(Exception):
     """A person's decision that is unsafe, out of date or incomplete. Nothing was changed."""
 
 
+class AuditRefused(ValueError):
+    """A statement, entry or option that an audit cannot rely on. Nothing was recorded."""
+
+
 class CallError(ApplicationError):
     """How a guarded call ended."""
 

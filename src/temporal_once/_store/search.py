@@ -108,11 +108,11 @@ def page(connection: Connection, wanted: Filter, before: int | None, limit: int)
     if wanted.older_than is not None:
         moment = now - wanted.older_than.total_seconds()
         conditions.append(_row.c.created_at <= moment)
-        before = _first_since(connection, moment + _ORDER_SLACK_SECONDS, floor, before)
+        before = first_since(connection, moment + _ORDER_SLACK_SECONDS, floor, before)
     if wanted.newer_than is not None:
         moment = now - wanted.newer_than.total_seconds()
         conditions.append(_row.c.created_at >= moment)
-        floor = _first_since(connection, moment - _ORDER_SLACK_SECONDS, floor, before)
+        floor = first_since(connection, moment - _ORDER_SLACK_SECONDS, floor, before)
 
     # First the newest records, whose terms may still be missing, and then the rest.
     found: list[int] = []
@@ -248,7 +248,7 @@ def _has_term(connection: Connection, term: str) -> ColumnElement[bool]:
     )
 
 
-def _first_since(connection: Connection, moment: float, low: int, high: int) -> int:
+def first_since(connection: Connection, moment: float, low: int, high: int) -> int:
     """Serials follow the order of creation, so the primary key serves as an index of age."""
 
     def created_at(serial: int) -> float:

@@ -95,6 +95,11 @@ class Review(View):
     def is_of_the_store(self) -> bool:
         return self.operation is None and self.subject is None
 
+    @property
+    def lacks_record(self) -> bool:
+        """It is about a reference that only the provider's books know."""
+        return self.operation is not None and self.name is None
+
 
 class SubjectReview(Review):
     history: list[Entry]
@@ -146,6 +151,16 @@ class Finding(SubjectData):
     reason: str | None
 
 
+class Audited(View):
+    name: str
+    at: datetime | None
+    """When its latest audit ended, or None if it has had none."""
+    until: datetime | None
+    """The end of the latest period that has been covered."""
+    unfinished_since: datetime | None
+    """When a scheduled audit began that has failed, or is still running."""
+
+
 class Overview(View):
     states: dict[State, int]
     estimated: bool
@@ -155,6 +170,8 @@ class Overview(View):
     outbox_messages: int
     outbox_lag_seconds: float
     first_at: datetime | None
+    audits: list[Audited]
+    """Of each activity that is not transactional."""
 
 
 class Interval(View):

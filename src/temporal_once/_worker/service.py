@@ -18,6 +18,7 @@ from temporal_once._guard.metrics import Metrics
 from temporal_once._sdk import activity_name
 from temporal_once._store.database import Database, DatabaseLike, timeout_for
 from temporal_once._store.store import SqlStore
+from temporal_once._worker.audits import start_audits
 from temporal_once._worker.background import Background
 from temporal_once._worker.executions import age_of
 from temporal_once._worker.interceptor import GuardInterceptor
@@ -134,6 +135,7 @@ class Service(GuardInterceptor):
                     self.guard, store, background.client, self._task_queue, activities, every
                 )
                 sweeper.start(background)
+                start_audits(background, store, activities, every)
             yield
 
     async def _declare(self, client: Client, activities: Sequence[GuardedActivity]) -> None:

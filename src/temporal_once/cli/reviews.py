@@ -37,6 +37,8 @@ def reviews() -> None:
 
 
 def _about(review: "Review") -> str:
+    if review.lacks_record:
+        return f"reference {review.operation}"
     if review.operation:
         return f"{review.name} {cell(review.key)}"
     return "the store" if review.is_of_the_store else f"{review.source} {review.subject}"

@@ -48,6 +48,8 @@ def print_review(detail: ReviewDetail) -> None:
         ("by", review.closed_by),
         ("reason", review.reason),
         ("what to do", None if review.closed_at else review.kind.handling.advice),
+        ("reference", review.operation if review.lacks_record else None),
+        *(("in the books", entry) for entry in wording.book_entries(detail)),
     )
     if detail.operation:
         click.echo()

@@ -1,10 +1,15 @@
 """What people on call can see and decide. The command line and the console stand on it."""
 
+from temporal_once._audit.presets import PRESETS
+from temporal_once._audit.run import AuditReport
+from temporal_once._audit.statements import Layout, read_statement
+from temporal_once._rules.audit import BookEntry, Break, Compare
 from temporal_once._rules.reviews import ReviewKind
 from temporal_once._rules.states import State
 from temporal_once._store.erasing import Erasure
 from temporal_once._store.search import Filter
 from temporal_once._store.views import (
+    Audited,
     Content,
     Entry,
     Finding,
@@ -17,13 +22,20 @@ from temporal_once._store.views import (
     Review,
     Subject,
 )
-from temporal_once.errors import DecisionRefused
+from temporal_once.errors import AuditRefused, DecisionRefused
 from temporal_once.operator.api import Operator
 from temporal_once.operator.moving import cancel_copy, copy_store, fork_store
 from temporal_once.operator.views import Check, OperationDetail, ReviewDetail, SubjectDetail
 
 __all__ = [
+    "PRESETS",
+    "AuditRefused",
+    "AuditReport",
+    "Audited",
+    "BookEntry",
+    "Break",
     "Check",
+    "Compare",
     "Content",
     "DecisionRefused",
     "Entry",
@@ -31,6 +43,7 @@ __all__ = [
     "Filter",
     "Finding",
     "Interval",
+    "Layout",
     "LogEntry",
     "NoSuchItem",
     "OperationDetail",
@@ -47,4 +60,5 @@ __all__ = [
     "cancel_copy",
     "copy_store",
     "fork_store",
+    "read_statement",
 ]

@@ -3,7 +3,7 @@
 import asyncio
 import unicodedata
 from collections.abc import AsyncIterator, Callable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal, Self, get_args
 
@@ -13,18 +13,22 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
+from temporal_once._audit.entries import Entries
+from temporal_once._audit.run import DEFAULT_LAG, MAX_BREAKS, Audit, AuditReport
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.declaration import require_declaration
 from temporal_once._guard.guard import DEFAULT_LEASE
 from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
 from temporal_once._rules import decisions
+from temporal_once._rules.audit import Compare
 from temporal_once._rules.record import Change, Definition, Policy, Record
-from temporal_once._rules.reviews import Signature
+from temporal_once._rules.reviews import ReviewKind, Signature
 from temporal_once._rules.sending import Outcome, OutcomeKind
 from temporal_once._rules.states import State
 from temporal_once._rules.text import is_storable
 from temporal_once._rules.trust import with_safe_times
 from temporal_once._store import (
+    audit,
     definitions,
     erasing,
     integrity,
@@ -189,7 +193,7 @@ class Operator:
         # The review is read first, so its revision never covers evidence that is not shown.
         found = await self.review(review)
         history = await self.review_history(review)
-        if found.is_of_the_store:
+        if found.is_of_the_store or found.lacks_record:
             return ReviewDetail(review=found, history=history, refusals={"acknowledged": None})
         if found.operation is None:
             subject = await self._subjects.one(found.source or "", found.subject or "")
@@ -247,6 +251,9 @@ class Operator:
                 raise DecisionRefused(f"Review {review} is about the whole store. Acknowledge it.")
             if not await self._database.write(integrity.close_gap, seen, resolution, signature):
                 raise DecisionRefused("The store has lost more since you looked. Look again.")
+            return None
+        if found.lacks_record:
+            await self._database.write(audit.acknowledge, review, resolution, seen, signature)
             return None
         if found.operation is None:
             raise DecisionRefused(f"Review {review} is about a subject. Decide on its state.")
@@ -355,7 +362,29 @@ class Operator:
             ) from None
         outcome = await self._payloads.success(record, result)
         change = decisions.imported(record, policy, outcome, request.payloads_for(record))
-        return await self._commit(change, signature)
+        closes = (*change.closes, ReviewKind.UNKNOWN)
+        return await self._commit(replace(change, closes=closes), signature)
+
+    async def audit(
+        self,
+        name: str,
+        entries: Entries,
+        *,
+        since: datetime,
+        until: datetime | None = None,
+        lag: timedelta = DEFAULT_LAG,
+        compare: Compare | None = None,
+        max_breaks: int | None = MAX_BREAKS,
+        dry_run: bool = False,
+    ) -> AuditReport:
+        """Compare the provider's entries with an activity's operations. Breaks open reviews.
+
+        Args:
+            since, until: What succeeded in between, and over `lag` ago, must have an entry.
+            max_breaks: With more, it raises `AuditRefused` and records nothing.
+        """
+        run = Audit(self._store, self._data_converter, name, compare or Compare(), lag, max_breaks)
+        return await run.run(entries, since, until, dry_run=dry_run)
 
     async def recheck(self, operation: str) -> bool:
         """Have a worker ask the provider again. False if it is settled, or has no status query."""

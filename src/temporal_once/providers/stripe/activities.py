@@ -1,12 +1,14 @@
 """Ready-made activities: `cancel` undoes `authorise`, and `refund` undoes `capture`."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from datetime import datetime
 from typing import Any
 
 from temporalio import activity
 
-from temporal_once import current_operation, guarded, status_query
+from temporal_once import BookEntry, books, current_operation, guarded, status_query
 from temporal_once.providers.stripe.answers import Answer
+from temporal_once.providers.stripe.books import AS_REQUESTED, AS_RETURNED, AS_SENT, BOOKS_LAG
 from temporal_once.providers.stripe.gateway import (
     ABSENT_AFTER,
     INTENT_DEDUPES_FOR,
@@ -85,3 +87,20 @@ class StripeActivities:
     @status_query(refund_part, absent_after=None)
     async def _find_partial_refund(self, request: PartialRefund) -> Answer[Refund]:
         return await self._gateway.find_refund(request.payment_intent)
+
+    @books(authorise, lag=BOOKS_LAG, compare=AS_REQUESTED)
+    def _authorisations(self, since: datetime, until: datetime) -> AsyncIterator[BookEntry]:
+        return self._gateway.books.authorisations(since, until)
+
+    @books(cancel, lag=BOOKS_LAG, compare=AS_SENT)
+    def _cancellations(self, since: datetime, until: datetime) -> AsyncIterator[BookEntry]:
+        return self._gateway.books.steps("cancel", since, until)
+
+    @books(capture, lag=BOOKS_LAG, compare=AS_SENT)
+    def _captures(self, since: datetime, until: datetime) -> AsyncIterator[BookEntry]:
+        return self._gateway.books.steps("capture", since, until)
+
+    @books(refund, lag=BOOKS_LAG, compare=AS_RETURNED)
+    @books(refund_part, lag=BOOKS_LAG, compare=AS_RETURNED)
+    def _refunds(self, since: datetime, until: datetime) -> AsyncIterator[BookEntry]:
+        return self._gateway.books.refunds(since, until)

@@ -19,6 +19,7 @@ from temporal_once import (
 )
 from temporal_once.providers.stripe import answers
 from temporal_once.providers.stripe.answers import Answer, outcome
+from temporal_once.providers.stripe.books import StripeBooks
 from temporal_once.providers.stripe.calls import (
     OPERATION_FIELD,
     TIMEOUT,
@@ -84,6 +85,7 @@ class StripeGateway:
         self._api = client.v1
         self._read = Reader(client, timeout)
         self._finder = IntentFinder(client, timeout)
+        self.books = StripeBooks(client, timeout)
         self._create = dict(create)
         self._confirm = dict(confirm)
         self._refund = dict(refund or {})
