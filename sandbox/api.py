@@ -1,6 +1,7 @@
 """The HTTP interface: /v1 is the providers', /control is the experimenter's."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -12,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from sandbox.faults import Faults
-from sandbox.models import Behaviour, Call, CallFault, Change, Entry, Event, Kind, Rule
+from sandbox.models import Behaviour, Call, CallFault, Change, Entry, Event, Kind, Period, Rule
 from sandbox.providers import Providers
 from sandbox.webhooks import Webhooks, event_for
 
@@ -49,6 +50,7 @@ class Api:
         self._faults = faults
         self._webhooks = webhooks
         self._landing = 0
+        self._land_now = asyncio.Event()
 
     def app(self) -> Starlette:
         return Starlette(
@@ -56,12 +58,14 @@ class Api:
                 Route("/v1/subjects/{subject:path}", self.subject),
                 Route("/v1/{kind}", self.perform, methods=["POST"]),
                 Route("/v1/{kind}", self.look_up),
+                Route("/v1/{kind}/statement", self.statement),
                 Route("/control/ledger", self.ledger),
                 Route("/control/counts", self.counts),
                 Route("/control/behaviour", self.behave, methods=["PATCH"]),
                 Route("/control/faults", self.unspent_faults),
                 Route("/control/faults", self.add_fault, methods=["POST"]),
                 Route("/control/faults", self.clear_faults, methods=["DELETE"]),
+                Route("/control/landings", self.land, methods=["POST"]),
                 Route("/control/changes", self.change, methods=["POST"]),
                 Route("/control/webhooks", self.send_webhook, methods=["POST"]),
             ],
@@ -80,8 +84,10 @@ class Api:
                 raise HTTPException(500)
             case Rule(fault="lands_late"):
                 self._landing += 1
+                hurried = self._land_now
                 await caller_gives_up(request)
-                await asyncio.sleep(rule.delay)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(hurried.wait(), rule.delay)
                 self._landing -= 1
         entry = self._providers.apply(kind, call, rule, request.headers.get("idempotency-key"))
         match rule:
@@ -100,6 +106,12 @@ class Api:
         if self._faults.for_look_up(request.query_params.get("order", ""), kind):
             raise HTTPException(500)
         return reply(self._providers.look_up(kind, request.query_params["reference"]))
+
+    async def statement(self, request: Request) -> Response:
+        kind = KIND.validate_python(request.path_params["kind"])
+        period = Period.model_validate(dict(request.query_params))
+        effects = (e for e in self._providers.ledger.entries() if e.kind == kind and e.stands)
+        return reply([entry for entry in effects if period.since <= entry.at < period.until])
 
     async def subject(self, request: Request) -> Response:
         entry = self._entry_about(request.path_params["subject"])
@@ -132,6 +144,11 @@ class Api:
 
     async def clear_faults(self, request: Request) -> Response:
         self._faults.clear(request.query_params.get("order"))
+        return Response(status_code=204)
+
+    async def land(self, request: Request) -> Response:
+        self._land_now.set()
+        self._land_now = asyncio.Event()
         return Response(status_code=204)
 
     async def change(self, request: Request) -> Response:

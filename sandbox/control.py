@@ -30,6 +30,10 @@ class Sandbox:
     async def clear_faults(self, order: str | None = None) -> None:
         await self._ask("DELETE", "faults", params={"order": order} if order else None)
 
+    async def land(self) -> None:
+        """Apply now the calls that `lands_late` is holding back."""
+        await self._ask("POST", "landings")
+
     async def move(self, subject: str, state: State) -> None:
         await self._ask("POST", "changes", json=Change(subject=subject, state=state).model_dump())
 

@@ -1,9 +1,10 @@
 """What the sandbox's providers accept and record, and how they can be told to misbehave."""
 
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, HttpUrl
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, HttpUrl
 
 Kind = Literal[
     "authorisation",
@@ -62,6 +63,7 @@ class Entry(Call):
     state: State
     version: int = 1
     reason: str | None = None
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
     @property
     def subject(self) -> str:
@@ -105,6 +107,11 @@ class Behaviour(Message):
     webhook_url: HttpUrl | None = None
     webhook_secret: str | None = None
     webhook_fault_rate: Rate = 0
+
+
+class Period(Message):
+    since: AwareDatetime
+    until: AwareDatetime
 
 
 class Change(Message):

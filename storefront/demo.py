@@ -13,7 +13,7 @@ from rich.console import Console
 
 from storefront import report
 from storefront.audit import Audit, audit
-from storefront.scenes import ORDERS, TIMED_OUT, play
+from storefront.scenes import ORDERS, TIMED_OUT, TOO_LATE, land_too_late, play
 from storefront.stack import APP, Deployment, Process, deploy, free_port, temporal_server
 from temporal_once.inbox import Inbox
 
@@ -61,6 +61,7 @@ class Demo:
             async with asyncio.TaskGroup() as shops:
                 audits = [shops.create_task(self._play(each)) for each in (unguarded, guarded)]
             exit_status = await self._report(guarded, *(each.result() for each in audits))
+            await self._show_the_limit(guarded)
             if ui_port:
                 await self._stay_up(guarded, ui_port, stack)
             return exit_status
@@ -97,6 +98,15 @@ class Demo:
             f"\nOrders gone wrong: {wrong[0]} without the guard, {wrong[1]} with it.", style="bold"
         )
         return 1 if guarded.findings else 0
+
+    async def _show_the_limit(self, deployment: Deployment) -> None:
+        show = self._console.print
+        show(f"\n{TOO_LATE.order.id} with the guard: {TOO_LATE.story}", style="bold")
+        show("The provider holds it past `absent_after`, so the guard sends another. Both land.")
+        async with asyncio.timeout(GIVE_UP_SECONDS):
+            found = await land_too_late(deployment)
+        show(f"An audit of the provider's {found.effects} charges finds:")
+        show(report.breaks(found))
 
     async def _stay_up(
         self, deployment: Deployment, ui_port: int, stack: contextlib.AsyncExitStack

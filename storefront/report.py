@@ -9,6 +9,7 @@ from sandbox.models import Kind
 from storefront.audit import Account, Audit
 from storefront.scenes import CONTRADICTED, REORDERED, SCENES
 from temporal_once.inbox import Inbox
+from temporal_once.operator import AuditReport
 
 COLUMNS: tuple[Kind, ...] = ("authorisation", "capture", "label", "dispatch", "email")
 LEGEND = "Net charge in EUR, then how many holds, charges, labels, parcels and e-mails."
@@ -35,6 +36,15 @@ def _summary(account: Account) -> Text:
 
 def _doubles(audit: Audit) -> str:
     return f"{audit.count('doubled'):6}"
+
+
+def breaks(audit: AuditReport) -> Table:
+    table = Table(box=None, pad_edge=False, show_header=False)
+    for found in audit.breaks:
+        table.add_row(found.kind, f"review {found.review}", found.summary)
+        for entry in found.entries:
+            table.add_row("", "", Text(f"{entry['id']}  {entry['amount']} {entry['currency']}"))
+    return table
 
 
 async def notifications(inbox: Inbox) -> Table:

@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TypeVar
 
 from activities.models import Order
+from activities.provider import ABSENT_AFTER, Provider
+from activities.sandbox_payments import PRICE
 from sandbox.models import Kind
 from storefront.audit import open_reviews
 from storefront.client import Refused, Shop
 from storefront.stack import Deployment
+from temporal_once.operator import AuditReport, Operator
 from workflows.state import OrderStatus, Terms
 
 T = TypeVar("T")
@@ -57,6 +60,7 @@ SCENES = [
     *(_scene(number, "random faults only") for number in (10, 11, 12)),
 ]
 ORDERS = [scene.order for scene in SCENES]
+TOO_LATE = _scene(13, "the charge lands too late for any guard")
 
 
 async def play(
@@ -91,6 +95,28 @@ async def play(
     await _until(partial(_quiet, deployment))
     say("every order has ended")
     return statuses
+
+
+async def land_too_late(deployment: Deployment) -> AuditReport:
+    """Hold a charge back until the guard has proved it absent and sent another. Then audit."""
+    shop, sandbox, order = deployment.shop, deployment.sandbox, TOO_LATE.order
+
+    async def has_charges(count: int) -> bool:
+        return len(await sandbox.ledger(order.id, "capture")) >= count
+
+    await sandbox.behave(fault_rate=0)
+    await sandbox.fault("lands_late", "capture", order.id, delay=3600)
+    await shop.submit(order, TERMS)
+    await _until(partial(has_charges, 1))
+    await sandbox.land()
+    await _until(partial(has_charges, 2))
+    provider, now = Provider(sandbox.url), datetime.now(UTC)
+    since = now - timedelta(hours=1)
+    async with provider.http, Operator(shop.settings.database) as operator:
+        entries = provider.statement("capture", since, now)
+        return await operator.audit(
+            "capture_payment", entries, since=since, lag=ABSENT_AFTER, compare=PRICE
+        )
 
 
 async def _at_rest(shop: Shop, order_id: str) -> OrderStatus | None:

@@ -119,6 +119,7 @@ async def test_the_demo_of_a_copied_app_shows_doubles_only_without_the_guard(tmp
         printed = log.read_text()
         assert re.search(r"gone wrong: [1-9]\d* without the guard, 0 with it", printed), printed
         assert "capture_payment.status" in printed
+        assert re.search(r"charges finds:\ndoubled +review \d+ +The books show 2 effects", printed)
         assert re.search(r"A8 +v3 delivered +applied.*A8 +v1 processing +stale", printed, re.S)
         assert re.search(r"A9 +conflict review +closed: (?!None)", printed)
         assert Path(re.search(r"console --db sqlite:///(\S+)", printed)[1]).is_relative_to(scratch)
