@@ -1,0 +1,11 @@
+from tests.guard.conftest import rig  # noqa: F401 (fixtures)
+from tests.operator.conftest import cli, no_settings_from_outside, scene  # noqa: F401
+from tests.providers.conftest import (  # noqa: F401
+    books,
+    localstripe_url,
+    proxy,
+    stay_on_loopback,
+    stripe_client,
+)
+from tests.trust.conftest import no_sweeps_left_running  # noqa: F401
+from tests.worker.conftest import stage, url  # noqa: F401
