@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sqlite3
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby, islice
 from operator import itemgetter
@@ -17,7 +17,10 @@ BATCH = 2_000
 
 
 class Scratch:
-    """It has one thread, so a cancelled audit closes the file only after its last statement."""
+    """One thread uses the file, so a cancelled audit closes it only after its last statement.
+
+    No cursor may leave that thread: freeing one resets a statement that may be running again.
+    """
 
     async def __aenter__(self) -> Self:
         self._thread = ThreadPoolExecutor(1, "temporal-once-audit")
@@ -26,23 +29,27 @@ class Scratch:
             "CREATE TABLE entries (reference, id, amount, currency, at);"
             "CREATE TABLE found (serial INTEGER PRIMARY KEY)"
         )
+        self._groups = self._grouped()
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._thread.submit(self._groups.close)
         self._thread.submit(self._file.close)
         self._thread.shutdown(wait=False)
 
     async def add(self, rows: Sequence[Row]) -> None:
-        await self._run(lambda: self._file.executemany(_ADD, rows))
+        await self._run(lambda: self._file.executemany(_ADD, rows).close())
 
     async def by_reference(self) -> AsyncIterator[dict[str, list[Row]]]:
-        rows = await self._run(lambda: self._file.execute(_SORTED))
-        groups = ((key, list(map(Row._make, group))) for key, group in groupby(rows, _FIRST))
-        while batch := await self._run(lambda: dict(islice(groups, BATCH))):
+        while batch := await self._run(lambda: dict(islice(self._groups, BATCH))):
             yield batch
 
+    def _grouped(self) -> Generator[tuple[str, list[Row]], None, None]:
+        for reference, rows in groupby(self._file.execute(_SORTED), _FIRST):
+            yield reference, list(map(Row._make, rows))
+
     async def mark_found(self, serials: Iterable[int]) -> None:
-        await self._run(lambda: self._file.executemany(_MARK, zip(serials)))
+        await self._run(lambda: self._file.executemany(_MARK, zip(serials)).close())
 
     async def not_found(self, serials: Sequence[int]) -> list[int]:
         listed = [json.dumps(list(serials))]
