@@ -89,6 +89,20 @@ async def test_each_break_opens_one_review_and_nothing_is_sent(rig):
     assert shown == ["ch_again", "ch_doubled 10", "ch_third 10"]
 
 
+async def test_a_double_is_found_however_far_apart_its_rows_are(rig):
+    await charged(rig, "1")
+
+    async def entries():
+        yield entry("1")
+        for n in range(5_000):
+            yield entry("1") if n % 2 else BookEntry(None, "fee")
+        yield entry("1", "ch_again")
+
+    report = await audit(rig, entries())
+
+    assert (kinds(report), report.rows, report.effects) == ([("doubled", reference("1"))], 5_002, 2)
+
+
 async def test_missing_keeps_to_the_period_and_closes_when_the_entry_turns_up(rig):
     before = datetime.now(UTC)
     await charged(rig, "1")

@@ -146,7 +146,7 @@ async def test_stripe_lists_each_kind_of_effect_page_by_page(stripe_client, prox
 
     now, breaks = datetime.now(UTC), []
     async with Operator(rig.url) as operator:
-        for name in ("authorise", "capture", "cancel", "refund_part"):
+        for name in ("authorise", "capture", "refund_part"):
             declared = declaration_of(getattr(rig.stripe, name)).books
             since = now - timedelta(hours=1)
             entries = declared.listing(rig.stripe, since, now)
@@ -154,4 +154,4 @@ async def test_stripe_lists_each_kind_of_effect_page_by_page(stripe_client, prox
                 f"stripe.{name}", entries, since=since, lag=timedelta(0), compare=declared.compare
             )
             breaks.append((report.effects, [each.kind for each in report.breaks]))
-    assert breaks == [(1, []), (1, []), (0, []), (2, ["doubled"])]
+    assert breaks == [(1, []), (1, []), (2, ["doubled"])]

@@ -1,6 +1,7 @@
 """Reads a provider's statement: CSV or JSON Lines, by the names of its columns."""
 
 import csv
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import tzinfo
@@ -91,7 +92,8 @@ def _entry(row: Sequence[Any], layout: Layout) -> BookEntry:
 
 
 def _plain(text: object) -> str:
-    return " ".join(str(text).casefold().replace("_", " ").split())
+    folded = unicodedata.normalize("NFKC", str(text)).casefold()
+    return " ".join(folded.replace("_", " ").split()).rstrip(".")
 
 
 def _csv_rows(lines: Iterator[str], columns: Sequence[str | None]) -> Rows:
@@ -146,7 +148,7 @@ def _place(header: Sequence[str], column: str | None) -> int:
 
 
 def _json_rows(lines: Iterable[str], columns: Sequence[str | None]) -> Rows:
-    unseen, is_empty = set(filter(None, columns)), True
+    unseen = set(filter(None, columns))
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -157,12 +159,11 @@ def _json_rows(lines: Iterable[str], columns: Sequence[str | None]) -> Rows:
         except (ValueError, RecursionError) as error:
             raise AuditRefused(f"line {number}: {error}. Write one JSON object a line.") from None
         row = [_member(record, column) if column else None for column in columns]
-        is_empty = False
         if unseen:
             unseen -= {c for c, cell in zip(columns, row, strict=True) if cell is not None}
         yield number, ["" if cell is None else cell for cell in row]
-    if unseen and not is_empty:
-        raise AuditRefused(f"no line has a value for {min(unseen)!r}. Check the field's name.")
+    if unseen:
+        raise AuditRefused(f"no line has a value for {min(unseen)!r}. Check the name and the file.")
 
 
 def _member(record: dict[str, Any], column: str) -> Any:

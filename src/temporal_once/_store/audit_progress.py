@@ -112,8 +112,9 @@ def close_covered_gap(connection: Connection) -> bool:
         connection, include_closed=False, kind=ReviewKind.LOST_COMMITS.value
     )
     # Workers stop asking first once it closes, and would then repeat an effect that has no record.
-    unrecorded = exists().where(_is_open(ReviewKind.UNKNOWN, ReviewKind.DENIED))
-    if not gaps or connection.scalar(select(unrecorded)):
+    # Books that lack known effects may lack the lost ones too.
+    doubts = exists().where(_is_open(ReviewKind.UNKNOWN, ReviewKind.DENIED, ReviewKind.MISSING))
+    if not gaps or connection.scalar(select(doubts)):
         return False
     return all(
         _covers(progress(connection, name), _gap(connection, name))
