@@ -102,7 +102,7 @@ class Demo:
     async def _show_the_limit(self, deployment: Deployment) -> None:
         show = self._console.print
         show(f"\n{TOO_LATE.order.id} with the guard: {TOO_LATE.story}", style="bold")
-        show("The provider holds it past `absent_after`, so the guard sends another. Both land.")
+        show("It is held past `absent_after`, so the guard sends another. Both land.")
         async with asyncio.timeout(GIVE_UP_SECONDS):
             found = await land_too_late(deployment)
         show(f"An audit of the provider's {found.effects} charges finds:")
