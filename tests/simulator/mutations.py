@@ -15,7 +15,7 @@ from temporal_once._guard.current import NO_CHECKPOINTS
 from temporal_once._guard.gaps import Verification
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.sender import Sender
-from temporal_once._rules import callers, closing, decisions, gaps, proof, rechecks, sending
+from temporal_once._rules import callers, closing, decisions, proof, rechecks, sending
 from temporal_once._rules.proof import Answer, AnswerKind
 from temporal_once._rules.sending import OutcomeKind
 from temporal_once._rules.states import APPLIED, State
@@ -295,13 +295,6 @@ async def missing_record_is_believed_after_a_gap(real, verification, record):
 @breaks(Verification, "_look_for_undo", caught_as=(Broken.STALE_SUCCESS,), needs=_can_recover)
 async def old_success_is_believed_after_a_gap(real, verification, record):
     return True
-
-
-@breaks(
-    gaps, "may_have_been_sent", needs=lambda p: _can_recover(p) and "connection refused" in p.rates
-)
-def sweeper_voids_what_was_sent_in_a_gap(real, *args):
-    return False
 
 
 # Second looks.

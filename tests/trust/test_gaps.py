@@ -5,10 +5,12 @@ import json
 import pytest
 from sqlalchemy import delete, select
 
-from temporal_once import NothingToUndo, OutcomeUnknown, Undone
+from temporal_once import NothingToUndo, NotSent, OutcomeUnknown, Undone
+from temporal_once._guard.sweep import sweep
 from temporal_once._store import tables
 from temporal_once.inbox import Inbox
 from tests.guard.rig import NO_QUERY, Charge, Provider, raises, request_lost, seconds
+from tests.support.waiting import eventually
 from tests.trust.calls import SIGNED
 
 OLD = 3600  # the age of a workflow that began before the gap
@@ -110,6 +112,27 @@ async def test_after_the_review_an_old_workflow_still_asks_before_nothing_to_und
     asked = provider.asked
     await node.call(provider.charge, Charge(order="new"))
     assert provider.asked == asked
+
+
+async def test_the_sweeper_asks_before_it_voids_what_a_gap_may_have_sent(rig):
+    provider = Provider(raises(NotSent()))
+    node = await rig.node(provider, lease=1)
+    with pytest.raises(NotSent):
+        await node.call(provider.charge)
+    provider.ledger += provider.references
+    await rig.operator.mark_restored()
+    await node.guard.runtime.monitor.check()
+
+    async def is_gone(workflow_id):
+        return True
+
+    async def is_settled():
+        record = await node.store.read((await rig.operation()).id)
+        await sweep(node.guard.runtime, node.operations[provider.charge], record, is_gone)
+        return await rig.state() in ("succeeded", "voided")
+
+    await eventually(is_settled)
+    assert await rig.state() == "succeeded"
 
 
 async def test_a_subjects_sequence_passes_any_that_a_workflow_may_remember(rig):
