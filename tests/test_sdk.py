@@ -161,7 +161,8 @@ def test_no_other_module_uses_a_private_name():
     sdk = "".join(path.read_text() for path in Path(activity.__file__).parent.rglob("_*.py"))
 
     def of_the_sdk(path):
-        names = set(private_names(path)) - ours - {"_asdict", "_fields", "_replace", "_value_"}
+        public = {"_asdict", "_fields", "_make", "_replace", "_value_"}
+        names = set(private_names(path)) - ours - public
         return {name for name in names if not name.endswith("__") and name.split(".")[-1] in sdk}
 
     assert {"_Runtime", "_outbound", "_activity_worker"} & of_the_sdk(Path(_sdk.__file__))

@@ -132,12 +132,12 @@ async def test_stripe_lists_each_kind_of_effect_page_by_page(stripe_client, prox
     await rig.attempt(rig.stripe.refund_part, part)
     [sent] = proxy.of("refund")
     await sent.send()
-    for collection in ("payment_intents", "refunds"):
+    for step, collection in (("intents", "payment_intents"), ("list", "refunds")):
         # localstripe cannot filter by time, so its objects are served here, one to a page.
         found = (await ledger.get(f"/v1/{collection}")).json()["data"]
         for each in found:
             page = {"object": "list", "data": [each], "has_more": each is not found[-1]}
-            proxy.once("list", lambda _, page=page: asyncio.sleep(0, web.json_response(page)))
+            proxy.once(step, lambda _, page=page: asyncio.sleep(0, web.json_response(page)))
 
     [capture] = proxy.of("capture")
     event = {"object": "event", "created": 1, "data": {"object": {"id": intent}}}
