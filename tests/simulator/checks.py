@@ -188,7 +188,9 @@ def _invented(history):
 
 
 def _stale_successes(history):
-    refunds = [entry.sent_at for entry in history.ledger if entry.operation == REFUND]
+    # A restore may forget a refund that was declined, and the charge does stand.
+    sent = (e for e in history.ledger if not (history.restore and e.state == "declined"))
+    refunds = [entry.sent_at for entry in sent if entry.operation == REFUND]
     for report in history.reports:
         succeeded = report.operation == CHARGE and report.error is None
         if succeeded and any(sent_at < report.began_at for sent_at in refunds):

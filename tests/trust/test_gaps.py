@@ -1,5 +1,6 @@
 """After lost commits, where the provider cannot say what they were."""
 
+import asyncio
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from temporal_once import NothingToUndo, NotSent, OutcomeUnknown, Undone
 from temporal_once._guard.sweep import sweep
 from temporal_once._store import tables
 from temporal_once.inbox import Inbox
-from tests.guard.rig import NO_QUERY, Charge, Provider, raises, request_lost, seconds
+from tests.guard.rig import NO_QUERY, Charge, Provider, after, raises, request_lost, seconds
 from tests.support.waiting import eventually
 from tests.trust.calls import SIGNED
 
@@ -132,6 +133,21 @@ async def test_the_sweeper_asks_before_it_voids_what_a_gap_may_have_sent(rig):
         return await rig.state() in ("succeeded", "voided")
 
     await eventually(is_settled)
+    assert await rig.state() == "succeeded"
+
+
+async def test_a_sender_from_before_a_gap_overwrites_no_record_that_was_made_again(rig):
+    reply = asyncio.Event()
+    provider = Provider(after(reply, request_lost))
+    node = await rig.node(provider.charge)
+    sending = node.start(provider.charge)
+    await provider.sending.wait()
+    await lose_everything(rig, node)
+    await rig.operator.import_operation(provider.charge, Charge(), result="receipt", **SIGNED)
+    await node.guard.runtime.monitor.check()
+    reply.set()
+
+    assert await sending == "receipt"
     assert await rig.state() == "succeeded"
 
 
