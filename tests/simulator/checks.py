@@ -57,6 +57,8 @@ def violations(history):
     for harm in harms(history):
         if harm.operation not in late:
             found.append(harm)
+        elif history.states[harm.operation] == "in_doubt":
+            continue  # it has a review for that, and its second looks go on once it is settled
         elif not (alarmed(history, harm.operation) or is_hidden(history, harm)):
             found.append(harm._replace(broken=Broken.UNREPORTED, detail=harm.broken.value))
     return found
