@@ -37,6 +37,12 @@ def test_harm_past_the_limit_opens_a_review():
     assert tally.outcomes["schedules with a second or denied effect"] > 50
 
 
+def test_an_undo_whose_closing_was_lost_still_ends_its_originals_replays():
+    [history] = simulate([41581])
+
+    assert history.restore and checks.violations(history) == []
+
+
 def test_a_seed_repeats_its_schedule():
     first, second = ([history.told() for history in simulate(range(50))] for _ in range(2))
 

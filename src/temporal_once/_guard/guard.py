@@ -234,6 +234,9 @@ class Guard:
             if error.non_retryable:
                 await undo.follow(self.runtime, original.policy, record)
             raise
+        if self._monitor.status.gap_ended_at is not None:  # the gap may have taken the closing
+            record = await reread(self._store, record)
+            record = await undo.close_original(self.runtime, request, original.policy, record)
         await undo.follow(self.runtime, original.policy, record)
         return result
 
