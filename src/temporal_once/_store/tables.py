@@ -64,6 +64,7 @@ definitions = Table(
     Column("key_fields", Text, nullable=False),
     Column("policy", Text, nullable=False),
     Column("first_guarded_at", Double, nullable=False),
+    Column("result_type", Text),  # what its activity returns, for checking a person's result
 )
 
 operations = Table(
@@ -205,6 +206,8 @@ reviews = Table(
     Column("resolution", Text),
     Column("closed_by", Text),
     Column("reason", Text),
+    Column("announce_at", Double),  # set until the user's `on_review` has returned
+    Index("once_reviews_announce", "announce_at", **where("announce_at IS NOT NULL")),
     Index("once_reviews_operation", "operation", **where("operation IS NOT NULL")),
     Index("once_reviews_subject", "source", "subject", **where("subject IS NOT NULL")),
     Index("once_reviews_open", "id", **where("closed_at IS NULL")),

@@ -54,6 +54,17 @@ def upgrade(op: Operations) -> None:
         "WHERE check_at IS NOT NULL AND review IS NOT NULL AND NOT EXISTS ("
         "SELECT 1 FROM once_reviews r WHERE r.operation = once_operations.id AND closed_at IS NULL)"
     )
+    op.add_column("once_definitions", sa.Column("result_type", sa.Text()))
+    op.add_column("once_reviews", sa.Column("announce_at", sa.Double()))
+    op.execute("UPDATE once_reviews SET announce_at = opened_at WHERE closed_at IS NULL")
+    is_untold = sa.text("announce_at IS NOT NULL")
+    op.create_index(
+        "once_reviews_announce",
+        "once_reviews",
+        ["announce_at"],
+        postgresql_where=is_untold,
+        sqlite_where=is_untold,
+    )
     has_data = sa.text("length(data) > 1")
     for table in ("once_deliveries", "once_findings"):
         op.create_index(
