@@ -9,11 +9,10 @@ from unittest import mock
 from msgspec.structs import replace
 
 from temporal_once import InvalidRequest, NothingToUndo, StoreUnavailable
-from temporal_once._guard import monitor, payloads
+from temporal_once._guard import monitor, payloads, replays
 from temporal_once._guard.body import Body
 from temporal_once._guard.current import NO_CHECKPOINTS
 from temporal_once._guard.gaps import Verification
-from temporal_once._guard.guard import Guard
 from temporal_once._guard.sender import Sender
 from temporal_once._rules import callers, closing, decisions, proof, rechecks, sending
 from temporal_once._rules.proof import Answer, AnswerKind
@@ -263,11 +262,11 @@ def undo_does_not_close_a_charge_with_no_record(real, record, *rest):
     return real(record, *rest)
 
 
-@breaks(Guard, "_replay", caught_as=(Broken.STALE_SUCCESS,))
-def success_replays_after_its_undo(real, guard, operation, record):
+@breaks(replays, "replay", caught_as=(Broken.STALE_SUCCESS,))
+def success_replays_after_its_undo(real, payloads, operation, record):
     if record.state in APPLIED:
         record = replace(record, state=State.SUCCEEDED)
-    return real(guard, operation, record)
+    return real(payloads, operation, record)
 
 
 # Lost commits.

@@ -63,6 +63,10 @@ class Request(Struct):
     is_readable: bool = True  # or else it has no `args`, and can be settled but not sent
     payloads: Sequence[Payload] = ()  # before the codec, unless a shortcut was taken
 
+    def is_stored_in(self, record: Record) -> bool:
+        """Byte for byte, so that its meaning need not be compared."""
+        return record.request == self.blank.request and record.namespace == self.blank.namespace
+
     def payloads_for(self, record: Record) -> tuple[Serialized, ...]:
         """What must be stored along with a change to `record`."""
         return () if record.revision else (self.serialized,)

@@ -62,3 +62,9 @@ def label_of(error: BaseException) -> str:
     if type(error).__module__ == errors.__name__:
         return type(error).__name__
     return "Declined" if type(error) is ApplicationError and error.non_retryable else "error"
+
+
+def name_operation(error: BaseException, id: str) -> None:
+    """`NothingToUndo` names the original already."""
+    if isinstance(error, errors.CallError) and not isinstance(error, errors.NothingToUndo):
+        error.operation = id

@@ -12,7 +12,8 @@ from temporalio.exceptions import ApplicationErrorCategory
 
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.call import Inquiry, Replay
-from temporal_once._guard.guard import Guard, RecordMissing
+from temporal_once._guard.guard import Guard
+from temporal_once._guard.inquiries import RecordMissing
 from temporal_once._rules import proof
 from temporal_once._rules.record import Record
 from temporal_once._store.store import SqlStore

@@ -1,0 +1,108 @@
+"""What is checked before a call may send an operation, or be told its outcome."""
+
+from collections.abc import Collection
+
+from temporal_once import errors
+from temporal_once._guard import gaps, undo
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.call import Call, Inquiry, Request
+from temporal_once._guard.runtime import Runtime
+from temporal_once._rules import callers, sending
+from temporal_once._rules.record import Record
+from temporal_once._rules.states import UNANSWERED, State
+from temporal_once._rules.trust import ERASED_KEY
+from temporal_once._store.protocol import reread, update
+from temporal_once._store.serialization import Origin
+
+
+class Admission:
+    def __init__(self, runtime: Runtime, shares_with: Collection[str]) -> None:
+        self._runtime = runtime
+        self._store, self._payloads, self._monitor = (
+            runtime.store,
+            runtime.payloads,
+            runtime.monitor,
+        )
+        self._shares_with = frozenset(shares_with)
+        self.guarded_since: dict[str, float] = {}  # by name, on the event loop's clock
+
+    async def read_for_retry(
+        self, request: Request, record: Record, call: Call | Inquiry
+    ) -> Record:
+        record = await self._adopt(request, await reread(self._store, record), call.age)
+        if record.revision or not (request.guarded.policy.has_query and request.is_readable):
+            return record
+        return await gaps.ask_once(self._runtime, request)
+
+    async def _adopt(self, request: Request, record: Record, age: float) -> Record:
+        # Two ages, each on one clock, so that skew between Temporal and the database cannot matter.
+        guarded_for = self._runtime.loop.time() - self.guarded_since[record.name]
+        if record.revision or age <= guarded_for:
+            return record
+        policy, payloads = request.guarded.policy, request.payloads_for(record)
+        return await update(
+            self._store,
+            record,
+            lambda r: None if r.revision else sending.adopt(r, policy, payloads),
+        )
+
+    async def match(
+        self, request: Request, record: Record, call: Call | Inquiry, *, is_retry: bool
+    ) -> Request:
+        """The request to go on with. A call is never in conflict with its own earlier send."""
+        try:
+            self._require_scope(request, record)
+            await self._payloads.require_same_meaning(request, record)
+        except (errors.OperationConflict, errors.RequestMismatch):
+            if not (is_retry and callers.was_sent_by(record, call.id, call.origin.workflow_id)):
+                raise
+            stored = await self._payloads.stored_request(request.guarded, call.origin, record)
+            stored.original = request.original
+            return stored
+        return request
+
+    def _require_scope(self, request: Request, record: Record) -> None:
+        if (
+            record.namespace != request.blank.namespace
+            and record.namespace not in self._shares_with
+        ):
+            raise errors.OperationConflict(
+                f"{record.name} {record.id} is {record.state} in the Temporal namespace "
+                f"{record.namespace!r}. If that is the same business operation, pass "
+                f"shares_with=[{record.namespace!r}] to OncePlugin; if not, use another database."
+            )
+
+    async def verify(self, request: Request, record: Record, call: Call | Inquiry) -> Record:
+        await self._monitor.catch_up()
+        if not self._monitor.status.gap_is_open or record.state in UNANSWERED:
+            return record
+        return await gaps.Verification(self._runtime, request, call).run(record)
+
+    async def remember_caller(self, record: Record, call: Call | Inquiry) -> None:
+        caller = call.origin.caller()
+        if caller != Origin.of(record).caller():
+            await self._store.add_caller(record, caller)
+
+    async def close_original(
+        self, request: Request, original: GuardedActivity, call: Call | Inquiry
+    ) -> Record:
+        record = await reread(self._store, undo.blank_original(request, original))
+        self._require_scope(request, record)
+        await self._monitor.catch_up()
+        if self._monitor.status.gap_ended_at is not None:
+            verification = gaps.Verification(self._runtime, request, call, of_original=True)
+            record = await verification.run(record)
+        record = await undo.close_original(self._runtime, request, original.policy, record)
+        if original.policy.retention:
+            await self.remember_caller(record, call)
+        return record
+
+    async def admit_undo(self, request: Request, original: GuardedActivity, record: Record) -> None:
+        undo.require_effect(record)
+        if record.state is State.UNDONE:
+            own = await self._store.read(request.blank.id)
+            if own is None or own.state is not State.SUCCEEDED:  # purged, or done by a person
+                raise errors.Undone(f"{record.name} {record.id} has been undone already.")
+        if record.key == ERASED_KEY:
+            await undo.refuse_erased(self._runtime, original.policy, record)
+        request.original = await self._payloads.original(original, record)

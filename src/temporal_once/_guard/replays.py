@@ -1,0 +1,39 @@
+"""Tells a caller the stored outcome."""
+
+from temporal_once._guard import outcomes
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.call import Call, Inquiry, Replay
+from temporal_once._guard.payloads import Payloads
+from temporal_once._guard.runtime import Runtime
+from temporal_once._rules import rechecks
+from temporal_once._rules.record import Record
+from temporal_once._rules.states import State
+from temporal_once._rules.trust import ERASED_KEY
+from temporal_once._store.protocol import update
+
+
+def has_result(payloads: Payloads, record: Record) -> bool:
+    """One that stands, and that Temporal can deliver."""
+    return (
+        record.state is State.SUCCEEDED
+        and record.result is not None
+        and record.result_size <= payloads.max_result_bytes
+    )
+
+
+async def replay(payloads: Payloads, guarded: GuardedActivity, record: Record) -> Replay:
+    if has_result(payloads, record):
+        return await payloads.stored_result(guarded, record)
+    if record.state is State.DECLINED and record.key != ERASED_KEY:
+        raise await payloads.stored_refusal(guarded, record)
+    raise outcomes.closed(record)
+
+
+async def collect(
+    runtime: Runtime, guarded: GuardedActivity, record: Record, call: Call | Inquiry
+) -> None:
+    """The caller is about to be told of the effect, unless Temporal has given up on it."""
+    if isinstance(call, Inquiry) or not (
+        call.is_cancelled() or runtime.loop.time() >= call.deadline
+    ):
+        await update(runtime.store, record, lambda r: rechecks.collected(r, guarded.policy))
