@@ -205,10 +205,15 @@ def unsettled(history):
     misled = history.faults["look-up ambiguous"] or history.overran or history.landed_late
     misled = misled or history.restore  # the status query needs a request that may be lost
     reviewed = {operation for operation, _ in history.open_reviews}
-    with_a_person = set()
+    with_a_person = {operation for operation, kind in history.open_reviews if kind == "unverified"}
     for operation, state in history.states.items():
         if state in SETTLED:
             continue
+        if (operation, state) == (REFUND, "open") and (
+            CHARGE,
+            "unverified",
+        ) in history.open_reviews:
+            continue  # it cannot be sent until a person has settled its original
         if state == "undoing":
             needs_a_person = history.states.get(REFUND) != "succeeded"
         elif state == "open":  # an undo that waits for its original
@@ -219,7 +224,6 @@ def unsettled(history):
             yield Violation(Broken.UNSETTLED, operation, f"is still {state}")
         elif state == "in_doubt":
             with_a_person.add(operation)
-    with_a_person |= {operation for operation, kind in history.open_reviews if kind == "unverified"}
     for operation in history.waiting:
         if not with_a_person & {operation, CHARGE}:
             yield Violation(Broken.UNSETTLED, operation, "its workflow still waits")

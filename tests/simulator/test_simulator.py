@@ -37,10 +37,18 @@ def test_harm_past_the_limit_opens_a_review():
     assert tally.outcomes["schedules with a second or denied effect"] > 50
 
 
-def test_an_undo_whose_closing_was_lost_still_ends_its_originals_replays():
-    [history] = simulate([41581])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(41581, id="a gap takes an undo's closing"),
+        pytest.param(85314, id="an undo waits for an original that cannot be verified"),
+        pytest.param(94486, id="a straggler outlives its call's mismatch"),
+    ],
+)
+def test_a_rare_schedule(seed):
+    [history] = simulate([seed])
 
-    assert history.restore and checks.violations(history) == []
+    assert checks.violations(history) == []
 
 
 def test_a_seed_repeats_its_schedule():

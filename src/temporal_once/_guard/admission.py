@@ -1,6 +1,7 @@
 """What is checked before a call may send an operation, or be told its outcome."""
 
 from collections.abc import Collection
+from functools import partial
 
 from temporal_once import errors
 from temporal_once._guard import gaps, undo
@@ -8,7 +9,7 @@ from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.call import Call, Inquiry, Request
 from temporal_once._guard.runtime import Runtime
 from temporal_once._rules import callers, sending
-from temporal_once._rules.record import Record
+from temporal_once._rules.record import Change, Record
 from temporal_once._rules.states import UNANSWERED, State
 from temporal_once._rules.trust import ERASED_KEY
 from temporal_once._store.protocol import reread, update
@@ -18,11 +19,8 @@ from temporal_once._store.serialization import Origin
 class Admission:
     def __init__(self, runtime: Runtime, shares_with: Collection[str]) -> None:
         self._runtime = runtime
-        self._store, self._payloads, self._monitor = (
-            runtime.store,
-            runtime.payloads,
-            runtime.monitor,
-        )
+        self._store, self._payloads = runtime.store, runtime.payloads
+        self._monitor = runtime.monitor
         self._shares_with = frozenset(shares_with)
         self.guarded_since: dict[str, float] = {}  # by name, on the event loop's clock
 
@@ -53,8 +51,13 @@ class Admission:
         try:
             self._require_scope(request, record)
             await self._payloads.require_same_meaning(request, record)
-        except (errors.OperationConflict, errors.RequestMismatch):
-            if not (is_retry and callers.was_sent_by(record, call.id, call.origin.workflow_id)):
+        except (errors.OperationConflict, errors.RequestMismatch) as refusal:
+            if not is_retry:
+                raise
+            if call.id and isinstance(refusal, errors.RequestMismatch):
+                # This ends the call, but an earlier attempt, on another release, may still match.
+                record = await update(self._store, record, partial(_fence_if_unsent, request, call))
+            if not callers.was_sent_by(record, call.id, call.origin.workflow_id):
                 raise
             stored = await self._payloads.stored_request(request.guarded, call.origin, record)
             stored.original = request.original
@@ -106,3 +109,9 @@ class Admission:
         if record.key == ERASED_KEY:
             await undo.refuse_erased(self._runtime, original.policy, record)
         request.original = await self._payloads.original(original, record)
+
+
+def _fence_if_unsent(request: Request, call: Call | Inquiry, record: Record) -> Change | None:
+    if not record.revision or callers.was_sent_by(record, call.id, call.origin.workflow_id):
+        return None
+    return callers.fence(record, request.guarded.policy, call.id)
