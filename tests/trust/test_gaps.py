@@ -8,6 +8,7 @@ from sqlalchemy import delete, select
 
 from temporal_once import NothingToUndo, NotSent, OutcomeUnknown, Undone
 from temporal_once._guard.sweep import sweep
+from temporal_once._rules import proof
 from temporal_once._store import tables
 from temporal_once.inbox import Inbox
 from tests.guard.rig import NO_QUERY, Charge, Provider, after, raises, request_lost, seconds
@@ -149,6 +150,19 @@ async def test_a_sender_from_before_a_gap_overwrites_no_record_that_was_made_aga
 
     assert await sending == "receipt"
     assert await rig.state() == "succeeded"
+
+
+async def test_a_write_based_on_a_reading_from_before_a_gap_loses(rig):
+    provider = Provider(request_lost)
+    node = await rig.node(provider)
+    with pytest.raises(OutcomeUnknown):
+        await node.call(provider.charge)
+    before = await node.store.read((await rig.operation()).id)
+    await rig.operator.mark_restored()
+
+    policy = node.operations[provider.charge].policy
+    assert not await node.store.write(proof.release(before, policy, "found_absent"))
+    assert await rig.state() == "in_doubt"
 
 
 async def test_a_subjects_sequence_passes_any_that_a_workflow_may_remember(rig):

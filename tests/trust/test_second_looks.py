@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import pytest
 from temporalio.client import WorkflowFailureError
+from temporalio.worker import ActivityInboundInterceptor, Interceptor
 
 from temporal_once import Applied, NeedsReview, NothingToUndo, OutcomeUnknown
 from temporal_once._worker.sweeper import Sweeper
@@ -78,11 +79,38 @@ async def test_an_effect_whose_caller_left_is_reviewed_until_a_later_run_collect
     operator, paying = await stage.operator(), await stage.pay()
     [entry] = await eventually(stage.sandbox.ledger)
     await paying.terminate()
+    await sweeps(stage)  # so that the workflow's last status query does not see the effect
     await stage.sandbox.move(entry.subject, "succeeded")
 
     await kinds_are(operator, "uncollected")
     assert await outcome(stage, "1042") == entry.id
     await kinds_are(operator)
+
+
+@pytest.mark.parametrize("is_reply_lost", [False, True], ids=["the send", "its status query"])
+async def test_a_result_on_its_way_to_a_terminated_workflow_is_reviewed(stage, is_reply_lost):
+    has_result, is_terminated = asyncio.Event(), asyncio.Event()
+
+    class Delay(ActivityInboundInterceptor):
+        async def execute_activity(self, input):
+            result = await super().execute_activity(input)
+            has_result.set()
+            await is_terminated.wait()
+            return result
+
+    class Delaying(Interceptor):
+        def intercept_activity(self, next):
+            return Delay(next)
+
+    if is_reply_lost:
+        await stage.sandbox.fault("reply_lost", "authorisation", "1042")
+    await stage.worker(EVERY_SECOND, interceptors=[Delaying()])
+    operator, paying = await stage.operator(), await stage.pay(activity="charge_sync")
+    await has_result.wait()
+    await paying.terminate()
+    is_terminated.set()
+
+    await kinds_are(operator, "abandoned")
 
 
 async def test_a_saga_that_times_out_is_reviewed_until_its_effect_is_undone(stage):

@@ -18,6 +18,7 @@ from temporal_once._store.serialization import Origin
 from temporal_once._store.views import OperationView
 from temporal_once._worker.executions import closed_for
 from temporal_once.inbox.relay import RPC_TIMEOUT, latest_run
+from temporal_once.workflow.protocol import status_activity
 
 _CUT_SHORT = (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
 _VISIBILITY_LAG = 60.0  # each scan goes back over this much of the last one's time
@@ -102,14 +103,14 @@ class Abandonment:
         run = await latest_run(self._client(), workflow_id) if standing else None
         if not (run and run.close_time and run.status in _CUT_SHORT):
             return
-        # The result of an activity that was still pending never reached the workflow.
+        # The result of an activity or status query that was pending never reached the workflow.
         pending = {left.activity_type.name for left in run.raw_description.pending_activities}
         found = await asyncio.gather(*(self._runtime.store.read(effect.id) for effect in standing))
         left = [
             record
             for record in filter(None, found)
             if not record.uncollected  # which has a review of its own
-            and (record.name in undoable or Origin.of(record).activity_type in pending)
+            and (record.name in undoable or pending & _activities_of(record))
         ]
         # One review for the workflow, from the task queue of its latest effect.
         if not left or (record := left[0]).task_queue != self._task_queue:
@@ -127,3 +128,8 @@ class Abandonment:
         summary = f"Its workflow {ending} while these effects stood: {', '.join(names)}."
         # If the record has changed, the next scan comes back to it.
         await self._runtime.store.write(rechecks.abandoned(record, policies[record.name], summary))
+
+
+def _activities_of(record: Record) -> set[str]:
+    name = Origin.of(record).activity_type or ""
+    return {name, status_activity(name)}
