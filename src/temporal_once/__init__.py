@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from temporal_once._guard.declaration import books, guarded, status_query
     from temporal_once._rules.answers import Applied, NeedsReview, NotFound, Pending
     from temporal_once._rules.audit import BookEntry, Compare
+    from temporal_once._worker.announcements import ReviewNotice
     from temporal_once._worker.plugin import OncePlugin
     from temporal_once.errors import (
         ConfigurationError,
@@ -45,6 +46,7 @@ __all__ = [
     "PluginMissing",
     "RequestMismatch",
     "ResultUnavailable",
+    "ReviewNotice",
     "SagaEnded",
     "StoreUnavailable",
     "Undone",
@@ -62,6 +64,7 @@ _HOMES = (
     "_rules.audit",
     "_guard.current",
     "_guard.declaration",
+    "_worker.announcements",
     "_worker.plugin",
 )
 

@@ -1,5 +1,6 @@
 """Opens, closes and lists reviews. Each step has its line of history."""
 
+import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from temporal_once._store.subjects import decode_record
 from temporal_once._store.tables import operations, review_history, reviews, subjects
 from temporal_once._store.views import Entry, Review, SubjectReview
 
+logger = logging.getLogger("temporal_once")
 IS_OPEN = reviews.c.closed_at.is_(None)
 LARGEST_ID = 2**63 - 1
 
@@ -35,9 +37,16 @@ def open_review(
     event = "evidence"
     if review is None:
         new = insert(reviews).values(
-            **about, kind=kind, summary=summary, opened_at=Now(), evidence_at=Now()
+            **about,
+            kind=kind,
+            summary=summary,
+            opened_at=Now(),
+            evidence_at=Now(),
+            announce_at=Now(),
         )
         review, event = connection.execute(new.returning(reviews.c.id)).scalar_one(), "opened"
+        concerns = about.get("operation") or about.get("source") or "the store"
+        logger.warning("Opening review %d (%s) of %s", review, kind, concerns)
     _record(connection, review, event, {"summary": summary, **evidence})
     return review
 

@@ -16,6 +16,7 @@ from temporal_once._guard.guard import DEFAULT_LEASE
 from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT
 from temporal_once._rules.text import is_storable
 from temporal_once._store.database import DatabaseLike
+from temporal_once._worker.announcements import OnReview
 from temporal_once._worker.attempts import AttemptInterceptor
 from temporal_once._worker.handoffs import Handoffs
 from temporal_once._worker.service import Options, Service, SharedStore, fail_without_hanging
@@ -38,6 +39,8 @@ class OncePlugin(SimplePlugin):
         sources: The providers whose notifications this worker verifies and delivers.
         scope: What sets this deployment's references apart from another's at a provider. By
             default, the id of the namespace that first uses the store. It never changes.
+        on_review: Called at least once for each review that opens. Sync or async.
+        console_url: Where people reach the console, for the links that `on_review` gets.
     """
 
     def __init__(
@@ -50,6 +53,8 @@ class OncePlugin(SimplePlugin):
         max_result_bytes: int = TEMPORAL_PAYLOAD_LIMIT,
         sources: Iterable[Source] | None = None,
         scope: str | None = None,
+        on_review: OnReview | None = None,
+        console_url: str = "http://127.0.0.1:8234",
     ) -> None:
         super().__init__(
             "temporal_once.OncePlugin",
@@ -74,9 +79,20 @@ class OncePlugin(SimplePlugin):
                 f"`max_result_bytes` must be a positive int, not {max_result_bytes!r}. Give your "
                 "Temporal server's payload limit."
             )
+        if on_review is not None and not callable(on_review):
+            raise ConfigurationError("`on_review` takes a function, which gets a ReviewNotice.")
+        if not (isinstance(console_url, str) and console_url.startswith(("http://", "https://"))):
+            raise ConfigurationError("`console_url` must begin with http:// or https://.")
         self._store = SharedStore(database, lease)
         self._options = Options(
-            lease, sweep_every, shares_with, max_result_bytes, check_sources(sources or ()), scope
+            lease,
+            sweep_every,
+            shares_with,
+            max_result_bytes,
+            check_sources(sources or ()),
+            scope,
+            on_review,
+            console_url,
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:

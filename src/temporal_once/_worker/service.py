@@ -18,6 +18,7 @@ from temporal_once._guard.metrics import Metrics
 from temporal_once._sdk import activity_name
 from temporal_once._store.database import Database, DatabaseLike, timeout_for
 from temporal_once._store.store import SqlStore
+from temporal_once._worker.announcements import Announcer, OnReview
 from temporal_once._worker.audits import start_audits
 from temporal_once._worker.background import Background
 from temporal_once._worker.executions import age_of
@@ -43,6 +44,8 @@ class Options:
     max_result_bytes: int
     sources: Sequence[Source]
     scope: str | None
+    on_review: OnReview | None
+    console_url: str
 
 
 class SharedStore:
@@ -79,7 +82,7 @@ class Service(GuardInterceptor):
             a for a in config.get("activities", ()) if activity_name(a) or not is_status_query(a)
         ]
         guarded_activities = guarded_among(activities, options.lease)
-        if not guarded_activities and not options.sources:
+        if not (guarded_activities or options.sources or options.on_review):
             return
         executor = config.get("activity_executor")
         threaded = executor is None or isinstance(executor, ThreadPoolExecutor)
@@ -130,6 +133,9 @@ class Service(GuardInterceptor):
             background.repeat(
                 "outbox relay", OutboxRelay(store.database, background.client).deliver_due
             )
+            if on_review := self._options.on_review:
+                announcer = Announcer(store.database, on_review, self._options.console_url)
+                background.repeat("call of on_review", announcer.announce_next, idle=1)
             if activities and (every := self._options.sweep_every):
                 sweeper = Sweeper(
                     self.guard, store, background.client, self._task_queue, activities, every
