@@ -1,0 +1,23 @@
+"""The library as it was in release 0.1.0, from this repository's history, to measure against."""
+
+import io
+import os
+import subprocess
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+COMMIT = "0c9e05e"
+REPOSITORY = Path(__file__).resolve().parent.parent
+
+
+@contextmanager
+def format_1() -> Iterator[dict[str, str]]:
+    """Yields an environment in which a child process imports that `temporal_once`."""
+    command = ["git", "archive", COMMIT, "src"]
+    archive = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, check=True).stdout
+    with TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+        yield os.environ | {"PYTHONPATH": f"{folder}/src"}
