@@ -43,6 +43,7 @@ class Order:
             for step, undo in UNDOS.items():
                 compensations.append(undo)
                 await workflow.execute_activity(step, id, **OPTIONS)
+            await workflow.execute_activity("confirm", id, **OPTIONS)
         except (ActivityError, asyncio.CancelledError):
             compensating = asyncio.create_task(compensate())
             while not compensating.done():

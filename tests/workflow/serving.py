@@ -17,7 +17,7 @@ WORKFLOWS = [Transfer, Order, Branches]
 def activities(provider_url, is_guarded):
     gateway = Gateway(provider_url)
     declare = gateway.guarded if is_guarded else gateway.plain
-    found = {step: declare(step) for step in ("withdraw", "deposit", "refund", *UNDOS)}
+    found = {step: declare(step) for step in ("withdraw", "deposit", "refund", "confirm", *UNDOS)}
     undos = [declare(undo, found[step] if is_guarded else step) for step, undo in UNDOS.items()]
     return [*found.values(), *undos]
 

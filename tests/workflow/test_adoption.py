@@ -11,6 +11,7 @@ from temporalio.client import WorkflowFailureError, WorkflowHistory
 from temporalio.worker import Replayer, Worker
 
 from temporal_once import OncePlugin
+from temporal_once.operator import Operator
 from tests.support.waiting import eventually
 from tests.worker.conftest import activities_in
 from tests.workflow import serving
@@ -28,7 +29,7 @@ FAULTS = {
     "kill in transit": "request held",
 }
 # Each compensation, and the step whose refusal leads to it with something to undo.
-REACHED_BY = {"refund": "deposit", "release": "ship", "void": "ship"}
+REACHED_BY = {"refund": "deposit", "release": "ship", "void": "ship", "recall": "confirm"}
 
 
 class Case(NamedTuple):
@@ -41,13 +42,17 @@ CASES = [
     Case(app, step, fault)
     for app, steps in (
         (Transfer, ("withdraw", "deposit", "refund")),
-        (Order, (*UNDOS, "release", "void")),
+        (Order, (*UNDOS, "confirm", *UNDOS.values())),
     )
     for step in steps
     for fault in FAULTS
-    # No guard can balance the books if the provider or the user stops the refund itself.
-    if not (step in REACHED_BY and fault == "decline")
-    and (step, fault) != ("refund", "cancel in transit")
+]
+# No guard can balance the books if the provider or the user stops the compensation itself.
+STOPPED = [
+    case
+    for case in CASES
+    if (case.step in REACHED_BY and case.fault == "decline")
+    or (case.step, case.fault) == ("refund", "cancel in transit")
 ]
 
 
@@ -57,7 +62,7 @@ def is_balanced(app, effects, has_completed):
         return count["withdraw"] == count["deposit"] + count["refund"] <= 1 and (
             count["deposit"] == has_completed
         )
-    return all(
+    return count["confirm"] == has_completed and all(
         count[step] <= 1 and count[step] - count[undo] == has_completed
         for step, undo in UNDOS.items()
     )
@@ -147,13 +152,19 @@ async def replay(histories, url):
 async def test_the_ledger_balances_and_no_outcome_is_worse(
     client, task_queue, provider, postgres_url
 ):
-    without = await Trial(client, f"{task_queue}-plain", provider, None).run()
-    guarded = await Trial(client, task_queue, provider, postgres_url).run()
+    without, guarded = await asyncio.gather(
+        Trial(client, f"{task_queue}-plain", provider, None).run(),
+        Trial(client, task_queue, provider, postgres_url).run(),
+    )
 
-    assert {case: guarded.effects(case) for case in CASES if not guarded.is_balanced(case)} == {}
+    unbalanced = {case: guarded.effects(case) for case in CASES if not guarded.is_balanced(case)}
+    assert unbalanced == {case: without.effects(case) for case in STOPPED}
+    async with Operator(postgres_url) as operator:
+        reviews = await operator.reviews()
+    assert sorted(r.name for r in reviews if r.kind == "undo_failed") == sorted(UNDOS)
     completed = [case for case in CASES if without.outcomes[case]]
     assert [case for case in completed if not guarded.outcomes[case]] == []
-    harmed = [case for case in CASES if not without.is_balanced(case)]
+    harmed = [case for case in CASES if not (case in STOPPED or without.is_balanced(case))]
     print(f"{len(CASES)} cases; without the guard, {len(harmed)} did not balance")
     assert {case.fault for case in harmed} >= {"reply lost", "cancel", "kill"}
     await replay(without.histories + guarded.histories, postgres_url)
