@@ -79,6 +79,8 @@ class Tally:
                     for harm in checks.harms(history)
                 ),
                 "of those, after a blind restore": harmed and checks.is_blind(history),
+                "of those, with no review of it or of a gap": harmed
+                and not (alarmed or history.gap_reported_at is not None),
                 "schedules with a review of one that did not happen": is_needless,
             }
         )

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +12,7 @@ from tests.worker.shop import TIMEOUT, Payments, body
 from tests.worker.shop import Payment as SandboxPayment
 
 README = Path(__file__).parents[2] / "README.md"
+QUICKSTART = README.parent / "docs" / "quickstart.md"
 
 
 class Charge(BaseModel):
@@ -53,3 +56,18 @@ async def test_the_snippet_charges_once_through_a_lost_reply(stage, tmp_path, mo
     ):
         receipts = [await (await stage.start(Unchanged)).result() for _ in range(3)]
     assert receipts == [entry.id for entry in await stage.sandbox.ledger()] * 3
+
+
+def test_the_quickstart_prints_what_it_says(temporal_address, tmp_path):
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", QUICKSTART.read_text(), re.DOTALL))
+    (tmp_path / "pay.py").write_text(blocks["python"].replace("localhost:7233", temporal_address))
+
+    def run(*command):
+        done = subprocess.run(
+            [sys.executable, *command], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert re.findall("paid.*", run("pay.py")) == blocks["text"].splitlines()
+    assert "succeeded" in run("-m", "temporal_once.cli", *blocks["sh"].split()[1:])
