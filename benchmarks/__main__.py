@@ -1,4 +1,7 @@
-"""Runs the benchmarks on throwaway local servers, and writes build/bench.json."""
+"""Runs the benchmarks on throwaway local servers, and writes build/bench.json.
+
+With no part named, it runs those that have targets.
+"""
 
 import asyncio
 import json
@@ -13,20 +16,23 @@ import click
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 
-from benchmarks import shapes, store, through_temporal
+from benchmarks import loads, operator, storage, store, through_temporal, transactional
 from storefront.stack import temporal_server
 from tests.support.postgres import Cluster
 
 OUTPUT = Path("build/bench.json")
-TARGETS = {
+AT_LEAST = {
     "postgres_64": 10,
-    "postgres_1": 1.25,
-    "sqlite_64": 2,
-    "replay_64": 10,
+    "postgres_8": 4.5,
+    "postgres_1": 1.4,
+    "sqlite_8": 1,
+    "mixed_64": 10,
     "end_to_end": 0.9,
-    "large_table": 0.8,
+    "transactional_8": 2.5,
 }
-PARTS = ("peers", "others", "temporal", "recovery", "shapes", "distance", "footprint", "large")
+AT_MOST = {"bytes_per_operation": 1000, "search_growth": 2}
+WITH_TARGETS = ("peers", "temporal", "transactional", "storage", "search")
+OTHER_PARTS = ("others", "distance", "recovery", "loads", "large")
 
 
 async def measure(
@@ -48,45 +54,46 @@ async def measure(
         return imports | await through_temporal.recovery(client, postgres(), folder)
 
     async def on_each_database(client: Client) -> dict[str, Any]:
-        doubts = int(100_000 * scale)
+        doubts = int(20_000 * scale)
         return {
-            f"shapes_{name}": await shapes.shapes(client, new, doubts)
+            f"loads_{name}": await loads.loads(client, new, doubts)
             for name, new in databases.items()
         }
 
     return await {
-        "peers": lambda: store.against_the_peer(postgres, sqlite, rounds),
+        "peers": lambda: store.against_the_peer(databases, rounds),
+        "temporal": lambda: through_temporal.throughput(databases, rounds),
+        "transactional": lambda: transactional.against_the_first_release(postgres, rounds),
+        "storage": lambda: storage.footprint(postgres, int(100_000 * scale)),
+        "search": lambda: operator.search_growth(postgres, int(5_000_000 * scale)),
         "others": lambda: store.against_others(postgres, rounds),
-        "temporal": lambda: with_temporal(
-            lambda c: through_temporal.throughput(c, databases, rounds)
-        ),
+        "distance": lambda: store.at_a_distance(postgres, rounds),
         "recovery": lambda: with_temporal(recovery),
-        "shapes": lambda: with_temporal(on_each_database),
-        "distance": lambda: shapes.at_a_distance(postgres, rounds),
-        "footprint": lambda: shapes.footprint(postgres(), int(1_000_000 * scale)),
+        "loads": lambda: with_temporal(on_each_database),
         "large": lambda: store.large_table(postgres, rounds, int(2_000_000 * scale)),
     }[part]()
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.argument("parts", nargs=-1, type=click.Choice(WITH_TARGETS + OTHER_PARTS))
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--scale", type=click.FloatRange(0.01), default=1.0, help="Shrinks the large runs.")
 def main(parts: tuple[str, ...], rounds: int, scale: float) -> None:
     logging.disable(logging.WARNING)  # doubts are made on purpose
     details = json.loads(OUTPUT.read_text())["details"] if parts and OUTPUT.exists() else {}
     OUTPUT.parent.mkdir(exist_ok=True)
-    for part in parts or PARTS:
+    for part in parts or WITH_TARGETS:
         with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
             found = asyncio.run(measure(part, rounds, scale, cluster, folder))
         for name, figures in found.items():
             click.echo(f"{name}: {json.dumps(figures)}")
         details |= found
-        medians = {name: details[name]["ratio"]["median"] for name in TARGETS if name in details}
-        OUTPUT.write_text(json.dumps({**medians, "details": details}, indent=2) + "\n")
-    for name, median in medians.items():
-        verdict = "met" if median >= TARGETS[name] else "MISSED"
-        click.echo(f"{name:<12}{median:>7.2f}   target {TARGETS[name]:<5} {verdict}")
+        values = {name: details[name]["value"] for name in AT_LEAST | AT_MOST if name in details}
+        OUTPUT.write_text(json.dumps({**values, "details": details}, indent=2) + "\n")
+    for name, value in values.items():
+        is_met = value >= AT_LEAST[name] if name in AT_LEAST else value <= AT_MOST[name]
+        target = (AT_LEAST | AT_MOST)[name]
+        click.echo(f"{name:<20}{value:>8.2f}   target {target:<5} {'met' if is_met else 'MISSED'}")
 
 
 if __name__ == "__main__":

@@ -14,10 +14,13 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 
 
 @contextmanager
-def format_1() -> Iterator[dict[str, str]]:
-    """Yields an environment in which a child process imports that `temporal_once`."""
-    command = ["git", "archive", COMMIT, "src"]
+def format_1(*, benchmarks: bool = False) -> Iterator[dict[str, str]]:
+    """Yields an environment in which a child process imports that `temporal_once`.
+
+    With `benchmarks`, and under `python -P`, it also imports that commit's benchmarks.
+    """
+    command = ["git", "archive", COMMIT, "src", *(["benchmarks"] if benchmarks else [])]
     archive = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, check=True).stdout
     with TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
-        yield os.environ | {"PYTHONPATH": f"{folder}/src"}
+        yield os.environ | {"PYTHONPATH": os.pathsep.join([f"{folder}/src", folder])}

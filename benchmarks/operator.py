@@ -9,10 +9,12 @@ import asyncio
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import click
 import httpx
@@ -20,6 +22,7 @@ from sqlalchemy import text
 from temporalio.api.common.v1 import Payloads
 from temporalio.converter import DataConverter
 
+from benchmarks.workload import summary
 from temporal_once._rules.record import Definition, Policy
 from temporal_once._store import tables
 from temporal_once._store.database import Database
@@ -139,15 +142,33 @@ def searches(count: int) -> dict[str, Filter]:
     }
 
 
+async def search_growth(postgres: Callable[[], str], count: int) -> dict[str, Any]:
+    """The slowest search at `count` operations, over the slowest at a tenth of that."""
+    sizes = {size: postgres() for size in (count, count // 10)}
+    await asyncio.gather(*(seed(url, size) for size, url in sizes.items()))
+    times: dict[int, dict[str, list[float]]] = {size: defaultdict(list) for size in sizes}
+    async with Operator(sizes[count]) as large, Operator(sizes[count // 10]) as small:
+        for _ in range(REPEATS):
+            for size, operator in zip(sizes, (large, small), strict=True):
+                for label, wanted in searches(size).items():
+                    times[size][label].append(await _milliseconds(partial(operator.page, wanted)))
+    slowest = (max(times[size].values(), key=statistics.median) for size in sizes)
+    ratio = summary([a / b for a, b in zip(*slowest, strict=True)])
+    each = {size: {label: summary(ms) for label, ms in times[size].items()} for size in sizes}
+    return {"search_growth": {"value": ratio["median"], "ratio": ratio, "milliseconds": each}}
+
+
+async def _milliseconds(work: Callable[[], Awaitable[object]]) -> float:
+    began = time.perf_counter()
+    await work()
+    return (time.perf_counter() - began) * 1000
+
+
 async def measure(url: str, count: int) -> bool:
     medians = []
 
     async def timed(label: str, work: Callable[[], Awaitable[object]]) -> float:
-        times = []
-        for _ in range(REPEATS):
-            began = time.perf_counter()
-            await work()
-            times.append((time.perf_counter() - began) * 1000)
+        times = [await _milliseconds(work) for _ in range(REPEATS)]
         median = statistics.median(times)
         click.echo(f"  {label:<60}{median:>8.1f}{max(times):>9.1f}")
         return median

@@ -1,12 +1,11 @@
 """Other ways to guard a call, each set up as its docs advise."""
 
-import asyncio
 import hashlib
 import subprocess
 import tempfile
 import time
 import warnings
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
@@ -16,12 +15,8 @@ from aws_lambda_powertools.utilities.idempotency.persistence.cache import CacheP
 from dbos import DBOS, SetWorkflowID
 from exactly_once import Store, once
 
-from benchmarks.ours import ours
 from benchmarks.workload import Charge, Contender, in_tasks, in_threads, receipt_for
 from storefront.stack import free_port
-from temporal_once._rules.record import Change
-from temporal_once._store.postgres.libpq import DedicatedConnection
-from temporal_once._store.postgres.statements import CLAIMS, SUCCESSES, Query
 
 
 def key(request: Charge) -> str:
@@ -97,46 +92,3 @@ def powertools() -> Iterator[Contender]:
         finally:
             server.kill()
             server.wait()
-
-
-@asynccontextmanager
-async def floor(url: str) -> AsyncIterator[Contender]:
-    """The guard's two statements on libpq, encoded before the clock starts.
-
-    Callers are two groups with connections of their own, so the database never waits for Python.
-    """
-    async with ours(url) as guard:
-        changes: list[Change] = []
-
-        async def keep(change: Change) -> bool:
-            changes.append(change)
-            return True
-
-        guard.store.write = keep
-        groups = [
-            [
-                (DedicatedConnection(guard.store.database), write.for_libpq)
-                for write in (CLAIMS, SUCCESSES)
-            ]
-            for _ in range(2)
-        ]
-
-        async def run(runs: list[tuple[DedicatedConnection, Query, int]]) -> None:
-            for connection, statement, count in runs:
-                assert (await connection.run(*statement)).ntuples == count
-
-        async def contender(requests: Sequence[Charge], callers: int) -> float:
-            size, used = max(callers // 2, 1), groups[:callers]
-            plans: list[list[Any]] = [[] for _ in used]
-            for n, start in enumerate(range(0, len(requests), size)):
-                changes.clear()
-                for request in requests[start : start + size]:
-                    await guard.call(request)
-                for step, (connection, encode) in enumerate(used[n % len(used)]):
-                    batch = changes[step::2]
-                    plans[n % len(used)].append((connection, encode(batch), len(batch)))
-            began = time.perf_counter()
-            await asyncio.gather(*map(run, plans))
-            return time.perf_counter() - began
-
-        yield contender

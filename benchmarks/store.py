@@ -7,40 +7,40 @@ from typing import Any
 import psycopg
 
 from benchmarks import peers
+from benchmarks.distance import far_away
 from benchmarks.operator import seed
 from benchmarks.ours import ours
-from benchmarks.workload import Contender, alternate, charges, rate, ratio, summary
+from benchmarks.shapes import SHAPES, WITH_CODEC
+from benchmarks.workload import Contender, alternate, charges, rate, report
 
 OURS = "temporal-once"
+PEER = ("exactly-once sync", "exactly-once async")
 NewDatabase = Callable[[], str]
+# By key: the database, the callers, the share of repeats, and the seconds of each turn.
+LOADS = {
+    "postgres_64": ("postgres", 64, 0, 0.8),
+    "postgres_8": ("postgres", 8, 0, 0.5),
+    "postgres_1": ("postgres", 1, 0, 0.5),
+    "mixed_64": ("postgres", 64, 0.5, 0.6),
+    "sqlite_8": ("sqlite", 8, 0, 0.6),
+    "sqlite_1": ("sqlite", 1, 0, 0.3),
+}
 
 
-def report(rates: dict[str, list[float]], *over: str) -> dict[str, Any]:
-    over = over or ("exactly-once sync", "exactly-once async")
-    return {
-        "ratio": ratio(rates[OURS], *(rates[name] for name in over)),
-        "calls_per_second": {name: summary(values) for name, values in rates.items()},
-    }
-
-
-async def against_the_peer(
-    postgres: NewDatabase, sqlite: NewDatabase, rounds: int
-) -> dict[str, Any]:
+async def against_the_peer(databases: dict[str, NewDatabase], rounds: int) -> dict[str, Any]:
     async with AsyncExitStack() as stack:
-
-        async def pair(new_database: NewDatabase) -> dict[str, Contender]:
-            guard = await stack.enter_async_context(ours(new_database()))
-            peer = await stack.enter_async_context(peers.exactly_once(new_database()))
-            return {OURS: guard.contend, **peer}
-
-        on_postgres, on_sqlite = await pair(postgres), await pair(sqlite)
+        contenders: dict[str, dict[str, Contender]] = {}
+        for name, new in databases.items():
+            contenders[name] = await stack.enter_async_context(peers.exactly_once(new()))
+            for shape in SHAPES:
+                guard = await stack.enter_async_context(ours(new(), shape=shape))
+                contenders[name][shape.name] = guard.contend
         return {
-            "postgres_64": report(await alternate(on_postgres, 64, rounds, 1.5)),
-            "postgres_1": report(await alternate(on_postgres, 1, rounds, 1)),
-            "replay_64": report(await alternate(on_postgres, 64, rounds, 1, repeated=1)),
-            "half_repeats_64": report(await alternate(on_postgres, 64, rounds, 1, repeated=0.5)),
-            "sqlite_64": report(await alternate(on_sqlite, 64, rounds, 1)),
-            "sqlite_1": report(await alternate(on_sqlite, 1, rounds, 0.5)),
+            key: report(
+                await alternate(contenders[database], callers, rounds, seconds, repeated=repeated),
+                *PEER,
+            )
+            for key, (database, callers, repeated, seconds) in LOADS.items()
         }
 
 
@@ -48,14 +48,29 @@ async def against_others(postgres: NewDatabase, rounds: int) -> dict[str, Any]:
     """Apart from the peer's rounds, which DBOS's background threads would disturb."""
     async with AsyncExitStack() as stack:
         contenders = {
-            OURS: (await stack.enter_async_context(ours(postgres()))).contend,
+            OURS: (await stack.enter_async_context(ours(postgres(), shape=WITH_CODEC))).contend,
             "DBOS": stack.enter_context(peers.dbos(postgres())),
             "Powertools on Redis": stack.enter_context(peers.powertools()),
-            "bare driver": await stack.enter_async_context(peers.floor(postgres())),
         }
         return {
-            f"floor_{callers}": report(
-                await alternate(contenders, callers, rounds, 1), "bare driver"
+            f"others_{callers}": report(
+                await alternate(contenders, callers, rounds, 0.5), "DBOS", "Powertools on Redis"
+            )
+            for callers in (64, 1)
+        }
+
+
+async def at_a_distance(postgres: NewDatabase, rounds: int) -> dict[str, Any]:
+    async with (
+        far_away(postgres(), 0.002) as our_url,
+        far_away(postgres(), 0.002) as their_url,
+        ours(our_url, shape=WITH_CODEC) as guard,
+        peers.exactly_once(their_url) as peer,
+    ):
+        contenders = {OURS: guard.contend, PEER[0]: peer[PEER[0]]}
+        return {
+            f"postgres_{callers}_at_2_ms": report(
+                await alternate(contenders, callers, rounds, 1), PEER[0]
             )
             for callers in (64, 1)
         }
@@ -73,5 +88,5 @@ async def large_table(postgres: NewDatabase, rounds: int, records: int) -> dict[
         cold = {name: [await rate(each, charges(30_000), 64)] for name, each in contenders.items()}
         return {
             "large_table_cold": report(cold, "empty"),
-            "large_table": report(await alternate(contenders, 64, rounds, 2), "empty"),
+            "large_table": report(await alternate(contenders, 64, rounds, 1), "empty"),
         }

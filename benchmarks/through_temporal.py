@@ -8,7 +8,6 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from pathlib import Path
@@ -19,57 +18,43 @@ from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Worker
 
-from benchmarks.ours import KEY, charge
+from benchmarks.ours import KEY, unguarded_charge
 from benchmarks.sandboxed import importing, plain
+from benchmarks.shapes import SHAPES, Shape
 from benchmarks.workload import (
     Charge,
     Contender,
-    Receipt,
     charges,
     rate,
-    ratio,
-    receipt_for,
+    report,
     summary,
 )
+from storefront.stack import temporal_server
 from temporal_once import Applied, NotFound, OncePlugin, current_operation, guarded, status_query
 from temporal_once.workflow import execute
 
 CALLS_PER_WORKFLOW = 5
+CALLS_PER_TURN = 160
 TIMEOUT = timedelta(minutes=10)
-
-
-@activity.defn(name="charge")
-async def unguarded(request: Charge) -> Receipt:
-    return receipt_for(request)
-
-
-@activity.defn(name="charge_sync")
-def unguarded_sync(request: Charge) -> Receipt:
-    return receipt_for(request)
-
-
-charge_sync = guarded(key=KEY)(unguarded_sync)
 
 
 @workflow.defn(sandboxed=False)
 class Charges:
     @workflow.run
-    async def run(self, how: str, requests: list[Charge]) -> None:
-        run = workflow.execute_local_activity if how == "local" else workflow.execute_activity
+    async def run(self, requests: list[Any]) -> None:
         for request in requests:
-            name = "charge_sync" if how == "sync" else "charge"
-            await run(name, request, start_to_close_timeout=TIMEOUT)
+            await workflow.execute_activity("charge", request, start_to_close_timeout=TIMEOUT)
 
 
-def through(client: Client, task_queue: str, how: str) -> Contender:
+def through(client: Client, task_queue: str, shape: Shape) -> Contender:
     async def contender(requests: Sequence[Charge], callers: int) -> None:
         starts = iter(range(0, len(requests), CALLS_PER_WORKFLOW))
 
         async def caller() -> None:
             for start in starts:
-                args = [how, requests[start : start + CALLS_PER_WORKFLOW]]
+                batch = list(map(shape.carry, requests[start : start + CALLS_PER_WORKFLOW]))
                 await client.execute_workflow(
-                    Charges.run, args=args, id=str(uuid.uuid4()), task_queue=task_queue
+                    Charges.run, batch, id=str(uuid.uuid4()), task_queue=task_queue
                 )
 
         await asyncio.gather(*(caller() for _ in range(callers)))
@@ -77,48 +62,42 @@ def through(client: Client, task_queue: str, how: str) -> Contender:
     return contender
 
 
-async def throughput(
-    client: Client, databases: dict[str, Callable[[], str]], rounds: int
-) -> dict[str, Any]:
+async def _rates(
+    address: str, shape: Shape, databases: dict[str, Callable[[], str]], rounds: int
+) -> dict[str, list[float]]:
+    client = await Client.connect(address, data_converter=shape.converter)
+    queues = ["unguarded", *databases]
     async with AsyncExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(100))
-        for queue in ("unguarded", *databases):
-            guarding = queue in databases
+        for queue in queues:
+            charge, guarding = unguarded_charge(shape), queue in databases
             await stack.enter_async_context(
                 Worker(
                     client,
                     task_queue=queue,
                     workflows=[Charges],
-                    activities=[charge, charge_sync] if guarding else [unguarded, unguarded_sync],
-                    activity_executor=pool,
+                    activities=[guarded(key=KEY)(charge) if guarding else charge],
                     plugins=[OncePlugin(databases[queue]())] if guarding else [],
                 )
             )
-        results = {}
-        for name, how, size in (
-            ("end_to_end", "async", 240),
-            ("end_to_end_sync", "sync", 240),
-            ("end_to_end_local", "local", 480),
-        ):
-            queues = ["unguarded", *databases]
-            for queue in queues:
-                await through(client, queue, how)(charges(size), 16)  # warms up
-            rates: dict[str, list[float]] = {queue: [] for queue in queues}
-            for _ in range(rounds):
-                # The server slows as it fills, so a round gives each side each place in the order.
-                turns: dict[str, list[float]] = {queue: [] for queue in queues}
-                for first in range(len(queues)):
-                    for queue in queues[first:] + queues[:first]:
-                        contender = through(client, queue, how)
-                        turns[queue].append(await rate(contender, charges(size), 16))
-                for queue, values in turns.items():
-                    rates[queue].append(statistics.harmonic_mean(values))
-            ratios = [ratio(rates[queue], rates["unguarded"]) for queue in databases]
-            results[name] = {
-                "ratio": min(ratios, key=lambda found: found["median"]),
-                "calls_per_second": {queue: summary(values) for queue, values in rates.items()},
-            }
-        return results
+            await through(client, queue, shape)(charges(CALLS_PER_TURN), 16)  # warms up
+        rates: dict[str, list[float]] = {queue: [] for queue in queues}
+        for _ in range(rounds):
+            # The server slows as it fills, so a round goes through the sides and back.
+            turns: dict[str, list[float]] = {queue: [] for queue in queues}
+            for queue in queues + queues[::-1]:
+                contender = through(client, queue, shape)
+                turns[queue].append(await rate(contender, charges(CALLS_PER_TURN), 16))
+            for queue, values in turns.items():
+                rates[queue].append(statistics.harmonic_mean(values))
+        return rates
+
+
+async def throughput(databases: dict[str, Callable[[], str]], rounds: int) -> dict[str, Any]:
+    found = {}
+    for shape in SHAPES:
+        async with temporal_server() as address:
+            found[shape.name] = report(await _rates(address, shape, databases, rounds), "unguarded")
+    return {"end_to_end": {"value": min(each["value"] for each in found.values()), **found}}
 
 
 async def sandbox_import(client: Client, url: str) -> dict[str, Any]:

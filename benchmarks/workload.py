@@ -33,7 +33,7 @@ def charges(count: int, note: str = "") -> list[Charge]:
     """Random order ids: an index finds them harder than sequential ones."""
     return [
         Charge(
-            tenant=f"shop-{n % 50}",
+            tenant=f"shop-{n % 50:02}",
             order_id=f"order-{random.randrange(10**17, 10**18)}",
             amount=Decimal("19.90"),
             note=note,
@@ -46,8 +46,8 @@ def receipt_for(request: Charge) -> Receipt:
     return Receipt(id=f"ch_{request.order_id}", note=request.note)
 
 
-def in_tasks(call: Callable[[Charge], Awaitable[Any]]) -> Contender:
-    async def contender(requests: Sequence[Charge], callers: int) -> None:
+def in_tasks(call: Callable[[Any], Awaitable[Any]]) -> Contender:
+    async def contender(requests: Sequence[Any], callers: int) -> None:
         waiting = iter(requests)
 
         async def caller() -> None:
@@ -118,7 +118,16 @@ def summary(values: Sequence[float]) -> dict[str, float]:
     }
 
 
-def ratio(ours: Sequence[float], *others: Sequence[float]) -> dict[str, float]:
-    """Round by round, over whichever of the others has the better median."""
-    best = max(others, key=statistics.median)
-    return summary([a / b for a, b in zip(ours, best, strict=True)])
+def report(rates: dict[str, list[float]], *others: str) -> dict[str, Any]:
+    """Each contender over the fastest of `others`, round by round. The value is the worst."""
+    best = max((rates[name] for name in others), key=statistics.median)
+    ratios = {
+        name: summary([ours / theirs for ours, theirs in zip(values, best, strict=True)])
+        for name, values in rates.items()
+        if name not in others
+    }
+    return {
+        "value": min(ratio["median"] for ratio in ratios.values()),
+        "ratios": ratios,
+        "calls_per_second": {name: summary(values) for name, values in rates.items()},
+    }
