@@ -17,8 +17,6 @@ from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker, WorkerDeploymentConfig
 
 from temporal_once import Applied, OncePlugin, OutcomeUnknown, guarded, status_query
-from temporal_once._store import indexer, tables
-from temporal_once._store.database import Database
 from temporal_once.inbox import Inbox, Snapshot, Source
 from temporal_once.operator import Operator
 from temporal_once.testing import OnceEnvironment
@@ -166,25 +164,3 @@ async def test_a_sweeper_whose_worker_fails_says_so_and_starts_again(stage, monk
     )
     assert await stage.is_swept(charge)
     assert re.search("The sweeper failed.*the poller gave up", caplog.text)
-
-
-async def test_the_doctor_shows_a_late_index_until_a_sweep_has_caught_up(stage, monkeypatch):
-    monkeypatch.setattr(indexer.Indexer, "soon", lambda indexer: None)
-    charge, database = losing_replies("charge"), Database(stage.url)
-    stage.stack.push_async_callback(database.close)
-    with pytest.raises(OutcomeUnknown):
-        await OnceEnvironment(database=stage.url).run(charge, "1")
-    earlier = tables.operations.update().values(created_at=tables.operations.c.created_at - 600)
-    await database.write(lambda connection: connection.execute(earlier).close())
-
-    async def is_warned_of():
-        async with Operator(stage.url) as operator:
-            checks = await operator.diagnose(None)
-        return {check.name: check.status for check in checks}["search index"] == "warning"
-
-    async def has_caught_up():
-        return not await is_warned_of()
-
-    assert await is_warned_of()
-    await stage.worker(OncePlugin(stage.url, sweep_every=EVERY_SECOND), activities=[charge])
-    await eventually(has_caught_up)

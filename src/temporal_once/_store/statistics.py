@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select, text
 
 from temporal_once._rules.states import State
-from temporal_once._store import audit_progress, definitions, reviews, search_index
+from temporal_once._store import audit_progress, definitions, reviews
 from temporal_once._store.driver import driver_of
 from temporal_once._store.expressions import Now
 from temporal_once._store.operation_views import (
@@ -34,7 +34,6 @@ class Backlog(NamedTuple):
     open_reviews: int
     outbox_messages: int
     outbox_lag_seconds: float
-    index_lag_seconds: float
 
 
 def backlog(connection: Connection) -> Backlog:
@@ -49,7 +48,6 @@ def backlog(connection: Connection) -> Backlog:
         reviews.count_open(connection),
         message_count,
         lag or 0.0,
-        search_index.lag(connection),
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from temporalio.client import Client
 
 from temporal_once._rules.trust import Caller
-from temporal_once._store import purging, search_index
+from temporal_once._store import purging
 from temporal_once._store.database import Database
 from temporal_once._worker.executions import closed_for
 
@@ -23,8 +23,6 @@ async def purge(
         async with slots:
             return await closed_for(client, caller) is None
 
-    while not dry_run and await database.write(search_index.index_some):
-        yield 0
     batch = await database.read(purging.expired)
     while batch:
         callers = list({caller for record in batch for caller in record.callers})

@@ -35,7 +35,6 @@ from temporal_once._store import (
     operations,
     reviews,
     search,
-    search_index,
     statistics,
 )
 from temporal_once._store.database import LONG_TIMEOUT, Database, DatabaseLike
@@ -439,8 +438,6 @@ class Operator:
         erasure = await slowly(lambda c: erasing.find(c, key, subject, source), writes=False)
         await self._database.read(erasing.require_settled, erasure)
         if not dry_run:
-            while await self._database.write(search_index.index_some):
-                pass
             await slowly(lambda connection: erasing.erase(connection, erasure, signature))
         return erasure
 

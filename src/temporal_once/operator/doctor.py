@@ -18,7 +18,6 @@ from temporal_once.operator.wording import age, count, duration
 
 _OLD_DOUBT_SECONDS = 3600
 _LATE_OUTBOX_SECONDS = 60
-_LATE_INDEX_SECONDS = 300
 _NEAR_THE_LIMIT = 0.75
 _RPC_TIMEOUT = timedelta(seconds=10)
 
@@ -69,12 +68,6 @@ async def diagnose(database: Database, client: Client | None, max_result_bytes: 
             f"{count(backlog.outbox_messages, 'message')} for workflows."
             + (lag if backlog.outbox_messages else ""),
             "Check that a worker runs in each namespace and can reach Temporal.",
-        ),
-        _warn_if(
-            backlog.index_lag_seconds > _LATE_INDEX_SECONDS,
-            "search index",
-            f"It is {duration(backlog.index_lag_seconds)} behind.",
-            "Searches slow down and purging waits. The workers' logs say why indexing fails.",
         ),
         _warn_if(
             bool(large),
