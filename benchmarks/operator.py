@@ -24,9 +24,8 @@ from temporalio.converter import DataConverter
 
 from benchmarks.workload import summary
 from temporal_once._rules.record import Definition, Policy
-from temporal_once._store import tables
 from temporal_once._store.database import Database
-from temporal_once._store.search_index import insert_terms
+from temporal_once._store.search_index import add_all
 from temporal_once._store.store import SqlStore
 from temporal_once.console import Console
 from temporal_once.inbox import Inbox
@@ -106,7 +105,7 @@ async def seed(url: str, count: int) -> None:
         if engine.dialect.name == "sqlite":
             connection.execute(text("PRAGMA cache_size = -300000"))
         connection.execute(text(_OPERATIONS.format(id=_IDS[engine.dialect.name])), values)
-        connection.execute(insert_terms(database.driver, tables.operations))
+        add_all(connection)
         for statement in _THE_REST.split(";"):
             connection.execute(text(statement))
     if engine.dialect.name == "postgresql":  # as autovacuum would have, in a month

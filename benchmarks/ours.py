@@ -62,7 +62,6 @@ class Ours:
         arrivals = list(map(self.arrive, requests))
         began = time.perf_counter()
         await in_tasks(self.call)(arrivals, callers)
-        await self.store.indexer.drain()
         return time.perf_counter() - began
 
 

@@ -15,9 +15,12 @@ from benchmarks.workload import charges, summary
 from temporal_once import guarded
 
 PAYLOAD_BYTES = 100
-_CHUNK = 2_000
-# Autovacuum's default. It looks once a minute, in which a benchmark makes an hour's operations.
-_VACUUM_AT_GROWTH = 1.2
+_CHUNK = 1_000
+# Autovacuum looks once a minute, in which this makes an hour's operations. So its rule is run here.
+_VACUUM_AT_GROWTH = (
+    "SELECT 1 + CAST(option_value AS float) FROM pg_class, pg_options_to_table(reloptions) "
+    "WHERE relname = 'once_operations' AND option_name = 'autovacuum_vacuum_scale_factor'"
+)
 _COUNTERS = (
     "SELECT (SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables), "
     "pg_current_wal_lsn() - '0/0', txid_current()"
@@ -39,26 +42,27 @@ async def _fill(url: str, shape: Shape, count: int, *, vacuums: bool) -> dict[st
     async def charge(request: shape.request) -> shape.result:
         return shape.result(id=f"ch_{request.order_id}", note=receipt_note)
 
-    sizes, memory, vacuumed_at = [], [], 0
+    sizes, vacuumed_at = [], 0
     with psycopg.connect(url, autocommit=True) as connection:
         async with ours(url, charge, shape=shape) as guard:
             connection.execute("ALTER TABLE once_operations SET (autovacuum_enabled = off)")
+            [(growth,)] = connection.execute(_VACUUM_AT_GROWTH)
             before = connection.execute(_COUNTERS).fetchone()
+            memory = _resident_megabytes()
             for made in range(_CHUNK, count + 1, _CHUNK):
                 await guard.contend(charges(_CHUNK, note), 64)
                 counters = zip(before, connection.execute(_COUNTERS).fetchone(), strict=True)
                 stored, logged, commits = (float(b - a) / made for a, b in counters)
                 sizes.append(round(stored))
-                if vacuums and made >= vacuumed_at * _VACUUM_AT_GROWTH:
+                if vacuums and made >= vacuumed_at * growth:
                     connection.execute("VACUUM once_operations")
                     vacuumed_at = made
-                    memory.append(_resident_megabytes())
     later = sizes[len(sizes) // 2 :]  # which spans several vacuums
     return {
         "bytes": summary(later),
         "log_bytes": round(logged),
         "transactions": round(commits, 3),
-        "worker_megabytes": memory[-6:],
+        "worker_megabytes": [memory, _resident_megabytes()],
     }
 
 

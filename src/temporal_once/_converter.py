@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
+import pydantic_core
 from pydantic import BaseModel
 from temporalio.api.common.v1 import Payload
 from temporalio.contrib.pydantic import PydanticJSONPlainPayloadConverter
@@ -20,25 +21,47 @@ from temporalio.converter import (
 
 class _Encoder(AdvancedJSONEncoder):
     def default(self, o: Any) -> Any:
+        kind: type = type(o)
+        if (names := _field_names(kind)) is not None:  # `asdict` would copy every value
+            return {name: getattr(o, name) for name in names}
         if _is_pydantic(o):
             raise TypeError("Only pydantic serialises its own types faithfully.")
         return super().default(o)
+
+
+_encode = _Encoder(separators=(",", ":"), sort_keys=True).encode
+
+
+def to_plain_json(value: Any) -> bytes:
+    """As the default converter writes it. Raises `TypeError` for what needs pydantic."""
+    return _encode(value).encode()
+
+
+def to_json(value: Any) -> bytes:
+    if not _is_pydantic(value):
+        try:
+            return to_plain_json(value)
+        except TypeError:
+            pass
+    return pydantic_core.to_json(value)
+
+
+@lru_cache(maxsize=1024)
+def _field_names(kind: Any) -> tuple[str, ...] | None:
+    if not dataclasses.is_dataclass(kind) or hasattr(kind, "__pydantic_serializer__"):
+        return None
+    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 class _Json(JSONPlainPayloadConverter):
     """Writes as the default converter does where it can: clients without the plugin read it."""
 
     def __init__(self) -> None:
-        super().__init__(encoder=_Encoder)
+        super().__init__()
         self._pydantic = PydanticJSONPlainPayloadConverter()
 
     def to_payload(self, value: Any) -> Payload | None:
-        if not _is_pydantic(value):
-            try:
-                return super().to_payload(value)
-            except TypeError:
-                pass
-        return self._pydantic.to_payload(value)
+        return Payload(metadata={"encoding": self.encoding.encode()}, data=to_json(value))
 
     def from_payload(self, payload: Payload, type_hint: type | None = None) -> Any:
         first, second = self._pydantic.from_payload, super().from_payload

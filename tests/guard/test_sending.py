@@ -16,7 +16,6 @@ from temporal_once import (
     guarded,
 )
 from temporal_once._guard.call import Inquiry
-from temporal_once._guard.guard import REPEATS_TO_READ_FIRST
 from temporal_once._store.serialization import Origin
 from tests.guard.rig import (
     NO_QUERY,
@@ -42,7 +41,7 @@ async def test_a_first_call_costs_two_writes_and_repeats_replay(rig):
     assert len(provider.ledger) == 2
 
 
-async def test_a_run_of_repeats_stops_writing_until_a_new_key_comes(rig):
+async def test_a_repeat_learns_the_record_from_its_losing_insert(rig):
     provider = Provider()
     node = await rig.node(provider)
 
@@ -50,15 +49,13 @@ async def test_a_run_of_repeats_stops_writing_until_a_new_key_comes(rig):
         node.store.writes = node.store.reads = 0
         return await node.call(provider.charge, *request), node.store.writes, node.store.reads
 
-    for _ in range(1 + REPEATS_TO_READ_FIRST):
-        await cost()
-    assert await cost() == ("receipt 1", 0, 1)
+    await cost(), await cost(Charge(order="warm"))  # a new connection has the store checked
+    assert await cost() == ("receipt 1", 1, 0)
     with pytest.raises(RequestMismatch):
         await cost(Charge(amount=11))
     with pytest.raises(OperationConflict):
         await node.call(provider.charge, namespace="staging")
-    assert await cost(Charge(order="new")) == ("receipt 2", 2, 1)
-    assert await cost(Charge(order="newer")) == ("receipt 3", 2, 0)
+    assert await cost(Charge(order="new")) == ("receipt 3", 2, 0)
 
 
 async def test_with_the_store_down_the_body_does_not_run(rig):

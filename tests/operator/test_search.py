@@ -25,29 +25,32 @@ def matches(operation, wanted, now):
     )
 
 
-async def unfile(url, serials):
-    """As if their worker had died before it filed them."""
+async def spread_out(url):
+    """Over several partitions of the search index."""
 
-    def forget(connection):
-        connection.execute(tables.terms.delete().where(tables.terms.c.operation.in_(serials)))
-        note = {"first": min(serials), "serials": ",".join(map(str, serials))}
-        connection.execute(tables.index_queue.insert(), note)
+    def renumber(connection):
+        for factor in (-500, -1):
+            connection.execute(
+                tables.operations.update().values(serial=tables.operations.c.serial * factor)
+            )
+        connection.execute(tables.terms.delete())
+        search_index.add_all(connection)
 
     database = Database(url)
-    await database.write(forget)
+    await database.write(renumber)
     await database.close()
 
 
 async def test_any_filters_give_what_a_scan_would(database_url, monkeypatch):
     monkeypatch.setattr(search, "CANDIDATES_PER_PAGE", 97)
-    monkeypatch.setattr(search, "SERIALS_PER_PAGE", 250)
-    monkeypatch.setattr(search_index, "PARTITION_SIZE", 64)
+    monkeypatch.setattr(search, "SERIALS_PER_PAGE", 200_000)
+    monkeypatch.setattr(search_index, "_RECORDS_AT_A_TIME", 250)
     await seed(database_url, 600)
-    await unfile(database_url, [n for n in range(420, 601) if n % 7])
+    await spread_out(database_url)
     chance = random.Random(1)
     async with Operator(database_url) as operator:
         everything = await operator.operations(limit=1000)
-        assert [operation.serial for operation in everything] == list(range(600, 0, -1))
+        assert [operation.serial for operation in everything] == list(range(300_000, 0, -500))
         with_results = 0
         for _ in range(80):
             some = chance.choice(everything)
@@ -79,13 +82,10 @@ async def test_any_filters_give_what_a_scan_would(database_url, monkeypatch):
         assert counts == {state: sum(o.state is state for o in everything) for state in State}
 
 
-@pytest.mark.parametrize("filed", [True, False])
-async def test_values_match_whole_however_they_are_typed(scene_on_each, filed):
+async def test_values_match_whole_however_they_are_typed(scene_on_each):
     scene, long = scene_on_each, "x" * 600
     for order_id in ("café", "1042", "10421", '50%_"x"', " padded", f"{long}1", f"{long}2"):
         await scene.call("charge", order_id)
-    if not filed:
-        await unfile(scene.url, range(1, 8))
     async with scene.operator() as operator:
         for typed, meant in {
             "cafe\u0301": ["café"],

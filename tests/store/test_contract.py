@@ -12,6 +12,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from temporal_once import StoreUnavailable
 from temporal_once._rules import sending
+from temporal_once._rules.callers import first_context
 from temporal_once._rules.record import Change, Definition, Policy, Record, Serialized
 from temporal_once._rules.states import State
 from temporal_once._store import fast_path, operation_views, tables
@@ -189,12 +190,40 @@ async def test_a_success_does_not_pass_for_that_of_another_claim(store, callers)
     assert not any(await asyncio.gather(*map(store.write, successes)))
 
 
+@pytest.mark.parametrize("store", ["memory", "sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize("callers", [1, 5])
+async def test_a_losing_claim_returns_the_stored_record(store, callers):
+    claims, successes = zip(*(call_without_a_fault(n, 1) for n in range(callers)), strict=True)
+    for changes in (claims, successes):
+        assert all(await asyncio.gather(*map(store.write, changes)))
+    for claim, lost in zip(claims, await asyncio.gather(*map(store.write, claims)), strict=True):
+        stored = await store.read(claim.record.id)
+        assert stored.updated_at <= lost.record.read_at <= stored.read_at
+        assert not lost and replace(lost.record, read_at=stored.read_at) == stored
+
+
+@on_sql_only
+@pytest.mark.parametrize("detail", [{}, {"attempt": 2}, {"run_id": None}, {"workflow_id": "other"}])
+async def test_a_first_claims_detail_outlives_a_change_of_workflow(store, detail):
+    origin = "default", "1", "charge", "orders", "w", "Order", False
+    record, policy = (
+        new_record(context=first_context(origin, "run/1")),
+        Policy(lease=1, review_after=1),
+    )
+    detail = {"workflow_id": "w", "run_id": "run", "attempt": 1} | detail
+    assert await store.write(change(record, detail=detail))
+    assert (await journal_of(store, record))[0][3] == detail
+    assert await store.write(sending.claim(record, policy, 1, new_record(workflow_id="v"), {}, ()))
+    assert (await journal_of(store, record))[0][3] == detail
+
+
 async def test_each_write_of_a_mixed_batch_learns_its_own_fate(store):
     calls = [call_without_a_fault(n, 1) for n in range(12)]
     for step in range(2):
         changes = [call[step] for call in calls]
         assert all(await asyncio.gather(*map(store.write, changes[::3])))
-        assert await asyncio.gather(*map(store.write, changes)) == [False, True, True] * 4
+        written = await asyncio.gather(*map(store.write, changes))
+        assert list(map(bool, written)) == [False, True, True] * 4
 
 
 @on_sql_only

@@ -1,11 +1,14 @@
 import dataclasses
 from datetime import UTC, datetime
 from decimal import Decimal
+from uuid import UUID
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, RootModel
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
 from temporalio.contrib.pydantic import (
     PydanticPayloadConverter,
     ToJsonOptions,
@@ -13,13 +16,14 @@ from temporalio.contrib.pydantic import (
 )
 from temporalio.converter import (
     DataConverter,
-    PayloadCodec,
     TransferTypeConverter,
     transfer_type_convertible,
 )
 
+from temporal_once._converter import with_pydantic
 from temporal_once._store.serialization import INLINE_LIMIT, Origin, Serializers
 from tests.simulator.loop import at_once
+from tests.support.codec import Cipher
 
 
 class Invoice(BaseModel):
@@ -47,22 +51,47 @@ class WithoutDefaults(PydanticPayloadConverter):
         super().__init__(ToJsonOptions(exclude_unset=True))
 
 
-class Reversing(PayloadCodec):
-    async def encode(self, payloads):
-        return payloads[::-1]
+@dataclasses.dataclass
+class Line:
+    text: str
+    at: datetime = datetime(2027, 1, 2, tzinfo=UTC)
+    rate: float = 1e16
+    tags: frozenset = frozenset([UUID(int=1)])
 
-    decode = encode
+
+@dataclasses.dataclass(slots=True)
+class Order:
+    lines: tuple
+    by_number: dict
 
 
 def serializer_for(converter):
     return Serializers(converter).at(Origin("default", "1", "charge", "orders", "w", "Order"))
 
 
-@given(st.text(), st.sampled_from([1, 100, 20_000, INLINE_LIMIT]))
-def test_the_shortcut_gives_the_bytes_that_temporal_would(text, times):
-    serializer = serializer_for(pydantic_data_converter)
-    for value in (Invoice(note=text[:3] * times), RootModel(text)):
-        assert serializer.serialize_model(value) == at_once(serializer.serialize([value]))
+@settings(max_examples=20, deadline=None)
+@given(st.text(), st.sampled_from([1, INLINE_LIMIT]))
+@pytest.mark.parametrize("codec", [None, Cipher()])
+@pytest.mark.parametrize(
+    "converter", [pydantic_data_converter, DataConverter.default, with_pydantic(None)]
+)
+def test_the_shortcut_stores_the_payload_that_temporal_would(converter, codec, text, times):
+    serializer = serializer_for(dataclasses.replace(converter, payload_codec=codec))
+    line = Line(text[:3] * times)
+    plain = (
+        pydantic_data_converter if converter is pydantic_data_converter else DataConverter.default
+    )
+    cases = [
+        (plain, value) for value in (Order((line,), {2: Line(text)}), text, {"b": 1, "a": [2]})
+    ]
+    if converter is not DataConverter.default:
+        models = Invoice(note=text), RootModel(text), Order((Invoice(note=text),), {})
+        cases += [(pydantic_data_converter, value) for value in models]
+    for temporals, value in cases:
+        stored = at_once(serializer.encode_json(serializer.json_of(value)))
+        assert len(stored.inline) <= INLINE_LIMIT
+        payloads = at_once(serializer.deserialize(stored.blob or stored.inline))
+        assert list(payloads) == temporals.payload_converter.to_payloads([value])
 
 
 @pytest.mark.parametrize(
@@ -70,9 +99,10 @@ def test_the_shortcut_gives_the_bytes_that_temporal_would(text, times):
     [
         (pydantic_data_converter, Memo(note="converted first")),
         (pydantic_data_converter, b"not JSON"),
+        (pydantic_data_converter, RawValue(Payload())),
+        (DataConverter.default, Order((Invoice(note=""),), {})),
         (DataConverter(payload_converter_class=WithoutDefaults), Invoice(note="")),
-        (dataclasses.replace(pydantic_data_converter, payload_codec=Reversing()), Invoice(note="")),
     ],
 )
 def test_the_shortcut_never_bypasses_what_a_user_has_set_up(converter, value):
-    assert serializer_for(converter).serialize_model(value) is None
+    assert serializer_for(converter).json_of(value) is None

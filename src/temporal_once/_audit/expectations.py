@@ -59,7 +59,8 @@ class Expectations:
             )
 
     async def _value(self, stored: Stored, name: str) -> Any:
-        record = Record(stored.id, stored.name, "", "", "", None, stored.context or "")
+        place = stored.namespace or "", stored.task_queue or "", stored.workflow_id
+        record = Record(stored.id, stored.name, "", *place, stored.context or "")
         try:
             payloads = await self._serializers.of(record).load(
                 self._store, record, getattr(stored, name) or b""

@@ -32,8 +32,6 @@ from temporal_once._store.serialization import Origin
 DEFAULT_LEASE = timedelta(seconds=30)
 # An attempt that stops waiting this much early can still tell Temporal why.
 _TIME_TO_REPORT = 0.25
-# After this many repeats in a row, as when a batch is run again, the next call is likely one too.
-REPEATS_TO_READ_FIRST = 16
 _MAY_BE_SENT = UNANSWERED | {State.OPEN}
 
 
@@ -59,7 +57,6 @@ class Guard:
         self._monitor = self.runtime.monitor
         self._admission = Admission(self.runtime, shares_with)
         self._inquiries = Inquiries(self.runtime, self._admission)
-        self._repeats_in_a_row = 0
 
     async def declare(self, guarded_activities: Sequence[GuardedActivity]) -> None:
         """Check the operations against the store's memory of them. Call it before `run`."""
@@ -149,10 +146,6 @@ class Guard:
         is_retry = call.attempt > 1 or call.is_retry
         if is_retry:
             record = await self._admission.read_for_retry(request, record, call)
-        elif self._repeats_in_a_row >= REPEATS_TO_READ_FIRST:
-            record = await self._store.read(record.id) or record
-            if not record.revision:
-                self._repeats_in_a_row = 0
         while True:
             stop_by = math.inf
             if record.revision and not request.is_stored_in(record):
@@ -171,7 +164,6 @@ class Guard:
             if guarded.policy.retention and record.revision:
                 await self._admission.remember_caller(record, call)
             if record.state not in _MAY_BE_SENT:
-                self._repeats_in_a_row += 1
                 if record.uncollected:
                     await replays.collect(self.runtime, guarded, record, call)
                 return await replays.replay(self._payloads, guarded, record)
@@ -182,7 +174,6 @@ class Guard:
             else:
                 sent = await Sender(self.runtime, request, call, stop_by).send(record)
             if isinstance(sent, Sent):
-                self._repeats_in_a_row = 0
                 record = sent.record
                 if call.max_sends:
                     call.sends = callers.sends_by(record, call.id)

@@ -75,10 +75,10 @@ class Payloads:
                 args = _arguments(guarded, serializer, sent)
             key = guarded.key(args)
             id, shown = guarded.id_of(key), key.as_json()
-            serialized = serializer.serialize_model(args[0]) if len(args) == 1 else None
-            if serialized and sent and not _holds(serialized, sent[0]):
-                serialized = None
-            payloads = () if serialized else _faithful(guarded, serializer, args, sent or ())
+            json = serializer.json_of(args[0]) if len(args) == 1 else None
+            if sent and json != sent[0].data:
+                json = None
+            payloads = () if json else _faithful(guarded, serializer, args, sent or ())
         except InvalidRequest:
             raise
         except Exception as error:
@@ -86,7 +86,7 @@ class Payloads:
                 f"The arguments of {guarded.name!r} do not fit its signature, or cannot be "
                 f"serialised ({_cause(error)})."
             ) from error
-        serialized = serialized or await serializer.encode(payloads)
+        serialized = await (serializer.encode_json(json) if json else serializer.encode(payloads))
         blank = _blank(id, guarded, shown, origin, call, serialized)
         return Request(guarded, args, key, blank, serialized, payloads=payloads)
 
@@ -172,8 +172,8 @@ class Payloads:
         """A result that cannot be stored or delivered is a success all the same."""
         serializer = self.serializers.of(record)
         try:
-            serialized = serializer.serialize_model(result) or await _encode_outcome(
-                serializer, serializer.converter.to_payloads([result])
+            serialized = await _encode_outcome(
+                serializer, serializer.json_of(result) or serializer.converter.to_payloads([result])
             )
         except StoreUnavailable:
             raise
@@ -288,10 +288,6 @@ def _blank(
     )
 
 
-def _holds(serialized: Serialized, payload: Payload) -> bool:
-    return (serialized.blob or serialized.inline).endswith(payload.data)
-
-
 def _faithful(
     guarded: GuardedActivity, serializer: Serializer, args: Sequence[Any], sent: Sequence[Payload]
 ) -> list[Payload]:
@@ -323,11 +319,13 @@ def _is_json(payload: Payload) -> bool:
     return payload.metadata.get("encoding") == b"json/plain"
 
 
-async def _encode_outcome(serializer: Serializer, payloads: Sequence[Payload]) -> Serialized:
-    """Raises `StoreUnavailable` if the codec is down, and its own error if it refuses these."""
+async def _encode_outcome(serializer: Serializer, outcome: bytes | list[Payload]) -> Serialized:
+    """From JSON or payloads. Raises `StoreUnavailable` if the codec is down, or its own error."""
     for pause in _CODEC_PAUSES:
         try:
-            return await serializer.encode(payloads)
+            if isinstance(outcome, bytes):
+                return await serializer.encode_json(outcome)
+            return await serializer.encode(outcome)
         except Exception as error:
             refusal = error
         try:

@@ -20,7 +20,7 @@ from temporal_once._rules.keys import generation_id
 from temporal_once._rules.record import Change, Record, move
 from temporal_once._rules.sending import Outcome, OutcomeKind
 from temporal_once._rules.states import APPLIED, State
-from temporal_once._store.protocol import is_unstorable, reread, update
+from temporal_once._store.protocol import Lost, is_unstorable, reread, update
 from temporal_once.errors import Declined, InvalidRequest, NotSent, StoreUnavailable
 
 # How long an outcome is held while the store or codec is down. After that a query must find it.
@@ -101,8 +101,12 @@ class Sender:
         monitor = runtime.monitor
         self._known_gap = monitor.status.gap_ended_at
         try:
-            while not await runtime.store.write(claim):
-                record = await reread(runtime.store, record)
+            while not (written := await runtime.store.write(claim)):
+                record = (
+                    written.record
+                    if isinstance(written, Lost)
+                    else await reread(runtime.store, record)
+                )
                 if not sending.holds(record, self._claimed.owner):
                     return record
                 # A reading does not show that the claim is replicated. A later commit does.

@@ -14,6 +14,7 @@ from temporal_once._rules.record import Change, Policy, Record, move
 from temporal_once._rules.states import UNANSWERED, State
 
 _ORIGIN_ITEMS = 7
+ABRIDGED = '["",'  # how a context begins that `first_context` made
 # A workflow may retry one key for ever. Attempts of a call this far back have long timed out.
 _MOST_CALLS = 100
 _to_json = json.Encoder().encode
@@ -40,13 +41,23 @@ class Callers(Struct, array_like=True):
 
     def stored_in(self, record: Record) -> dict[str, str]:
         """The record's fields that change."""
-        origin = json.decode(record.context)[:_ORIGIN_ITEMS]
-        return {"context": _to_json([*origin, *astuple(self)]).decode()}
+        return {"context": _to_json([*origin_of(record), *astuple(self)]).decode()}
 
 
 def first_context(origin: Sequence[Any], call: str) -> str:
-    """For a new record, which a first claim stores as it is."""
-    return _to_json((*origin, {call: 1})).decode()
+    """For a new record. What its own fields repeat is blank, until another call may change them."""
+    _, activity_id, activity_type, task_queue, workflow_id, workflow_type, is_local = origin
+    abridged = "", activity_id, activity_type, task_queue and "", workflow_id and ""
+    return _to_json((*abridged, workflow_type, is_local, {call: 1})).decode()
+
+
+def origin_of(record: Record) -> list[Any]:
+    """The serialisation context, in full."""
+    origin: list[Any] = json.decode(record.context)[:_ORIGIN_ITEMS]
+    if record.context.startswith(ABRIDGED):
+        for item, field in (0, record.namespace), (3, record.task_queue), (4, record.workflow_id):
+            origin[item] = field if origin[item] == "" else origin[item]
+    return origin
 
 
 def sends_by(record: Record, call: str) -> int:

@@ -32,14 +32,17 @@ class Stored(NamedTuple):
     name: str
     state: str
     generation: int
+    namespace: str | None
+    task_queue: str | None
+    workflow_id: str | None
     context: str | None
     request: bytes | None
     result: bytes | None
 
 
 def _columns(payloads: Collection[str]) -> list[Any]:
-    wanted = {"context", *payloads} if payloads else ()
-    optional = (operations.c[n] if n in wanted else null() for n in Stored._fields[-3:])
+    wanted = {*Stored._fields[-6:-2], *payloads} if payloads else ()
+    optional = (operations.c[n] if n in wanted else null() for n in Stored._fields[-6:])
     id = cast(operations.c.id, Text)
     return [operations.c.serial, id, *operations.c["name", "state", "generation"], *optional]
 

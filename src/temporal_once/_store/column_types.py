@@ -13,6 +13,8 @@ Bytewise = Text().with_variant(Text(collation="C"), "postgresql")
 
 CLUSTERED: dict[str, Any] = {"sqlite_with_rowid": False}
 NUMBERS_NEVER_REUSED: dict[str, Any] = {"sqlite_autoincrement": True}
+# Each call leaves one dead version of its row. By default, those wait until they are a fifth.
+VACUUMED_EARLY: dict[str, Any] = {"postgresql_with": {"autovacuum_vacuum_scale_factor": 0.05}}
 
 
 def where(condition: str) -> dict[str, Any]:

@@ -12,11 +12,12 @@ from sqlalchemy import URL, Column, ColumnElement, Connection, Engine, FromClaus
 from sqlalchemy.sql.expression import UpdateBase
 
 from temporal_once._rules.record import Change, Record
+from temporal_once._store.protocol import Written
 
 FOLDERS = {"postgresql": "postgres", "postgres": "postgres", "sqlite": "sqlite"}  # by URL scheme
 
 Columns = Mapping[str, ColumnElement[Any]]
-WriteBatch = Callable[[list[Change]], Awaitable[Sequence[bool]]]
+WriteBatch = Callable[[list[Change]], Awaitable[Sequence[Written]]]
 ReadBatch = Callable[[list[str]], Awaitable[Sequence[Record | None]]]
 
 
@@ -114,9 +115,6 @@ class Driver(ABC):
     def lock_schema(self, connection: Connection) -> None:  # noqa: B027
         """Keep other migrations out until the transaction ends."""
 
-    def plan_for_indexing(self, connection: Connection) -> None:  # noqa: B027
-        """Tune the planner for a transaction that adds to the search index."""
-
     @abstractmethod
     def insert(self, table: Table) -> Any:
         """SQLAlchemy's `insert` for the dialect, which has the `on_conflict_` methods."""
@@ -143,7 +141,7 @@ class Driver(ABC):
     def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]: ...
 
     @abstractmethod
-    def write_fast(self, connection: Connection, changes: Sequence[Change]) -> Sequence[bool]:
+    def write_fast(self, connection: Connection, changes: Sequence[Change]) -> Sequence[Written]:
         """Write first claims, or else prompt successes, in the connection's transaction."""
 
     @abstractmethod

@@ -125,13 +125,11 @@ def require_settled(
 
 
 def erase(connection: Connection, erasure: Erasure, signature: Signature) -> None:
-    """All of it or nothing. Index the queue first."""
+    """All of it or nothing."""
     for source in sorted({source for source, _ in erasure.subjects}):
         LockedSource(connection, source)
     rows = require_settled(connection, erasure, lock=True)
     serials, ids = [row.serial for row in rows], [row.id for row in rows]
-    if rows and max(serials) >= (search_index.first_unindexed(connection) or max(serials) + 1):
-        raise DecisionRefused("A record is being indexed for search. Try again in a moment.")
     search_index.remove(connection, serials)
     nothing = dict.fromkeys(("workflow_id", "request", "result", "checkpoints", "purge_at"))
     connection.execute(
@@ -145,7 +143,7 @@ def erase(connection: Connection, erasure: Erasure, signature: Signature) -> Non
             revision=operations.c.revision + 1,
         )
     )
-    search_index.enqueue(connection, serials)  # so that they are still found by their name
+    search_index.add(connection, [(row.serial, row.name, ERASED_KEY, None) for row in rows])
     in_journal = among(connection, journal.c.operation, serials)
     connection.execute(update(journal).where(in_journal).values(detail=None, evidence=None))
     entry = {"note": 0, "event": "erased", "detail": to_text(signature._asdict())}

@@ -90,7 +90,15 @@ def kind_of(change: Change) -> WriteKind:
 
 
 def claim_row(change: Change) -> tuple[Any, ...]:
-    return *_before_detail(change), to_text(change.detail or {})
+    """A first attempt's detail is stored as its run's id, since the record says the rest."""
+    detail = change.detail or {}
+    run_id = detail.get("run_id")
+    is_usual = detail == first_attempt(change.record.workflow_id, run_id)
+    return *_before_detail(change), run_id if is_usual and run_id else to_text(detail)
+
+
+def first_attempt(workflow_id: str | None, run_id: str | None) -> dict[str, Any]:
+    return {"workflow_id": workflow_id, "run_id": run_id, "attempt": 1}
 
 
 def _literals(constants: Mapping[str, Any]) -> dict[str, ColumnElement[Any]]:

@@ -11,6 +11,7 @@ from temporal_once._rules.record import Change, Definition, Record
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
 from temporal_once._rules.states import SETTLED
 from temporal_once._rules.trust import REVISIONS_SKIPPED, Caller, StoreStatus, Witness, after_step
+from temporal_once._store.protocol import Lost, Written
 from temporal_once.errors import ConfigurationError
 
 
@@ -40,11 +41,11 @@ class MemoryStore:
         record = self.records.get(id)
         return record and replace(record, read_at=self.clock())
 
-    async def write(self, change: Change) -> bool:
+    async def write(self, change: Change) -> Written:
         new, now = change.record, self.clock()
         old = self.records.get(new.id)
         if (old.revision if old else 0) != new.revision - 1:
-            return False
+            return Lost(replace(old, read_at=now)) if old and new.revision == 1 else False
         old = old or replace(new, created_at=now, claimed_at=None, stops_at=None)
         self.records[new.id] = replace(
             new,

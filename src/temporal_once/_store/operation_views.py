@@ -1,16 +1,18 @@
 """Reads operations and their journals for people."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, exists, func, select
+from sqlalchemy import ColumnElement, Connection, exists, func, select
 
 from temporal_once._rules.states import State
 from temporal_once._rules.text import as_operation_id
+from temporal_once._store.driver import driver_of
 from temporal_once._store.expressions import Now, sql_literal
-from temporal_once._store.fast_path import whole_journal
+from temporal_once._store.fast_path import first_attempt, whole_journal
 from temporal_once._store.operations import by_reference
+from temporal_once._store.records import to_text
 from temporal_once._store.reviews import IS_OPEN, list_reviews
+from temporal_once._store.search_index import first_workflow
 from temporal_once._store.tables import operations, reviews
 from temporal_once._store.views import NoSuchItem, OperationView, Review
 
@@ -25,6 +27,17 @@ _VIEW = [
     exists().where(reviews.c.operation == operations.c.id, IS_OPEN).label("under_review"),
     IS_UNATTENDED.label("unattended"),
 ]
+
+
+class JournalEntry(NamedTuple):
+    operation: int
+    revision: int
+    note: int
+    at: float
+    event: str
+    state: str
+    detail: str | None
+    evidence: bytes | None
 
 
 def serial_range(connection: Connection) -> tuple[int, int]:
@@ -51,15 +64,22 @@ def find_operation(connection: Connection, given: str) -> OperationView:
     raise NoSuchItem(f"There is no operation {id}.")
 
 
-def journal_of(connection: Connection, serial: int) -> Sequence[Row[Any]]:
+def journal_of(connection: Connection, serial: int) -> list[JournalEntry]:
     journal = whole_journal(serial).subquery()
     ordered = select(journal).order_by(journal.c.revision, journal.c.note != 0, journal.c.at)
-    return connection.execute(ordered).all()
+    entries = list(map(JournalEntry._make, connection.execute(ordered)))
+    if entries and (run_id := entries[0].detail) and not run_id.startswith("{"):
+        workflow = select(first_workflow(driver_of(connection), operations))
+        detail = first_attempt(
+            connection.scalar(workflow.where(operations.c.serial == serial)), run_id
+        )
+        entries[0] = entries[0]._replace(detail=to_text(detail))
+    return entries
 
 
 def history_of(
     connection: Connection, of: OperationView
-) -> tuple[Sequence[Row[Any]], list[Review], OperationView | None]:
+) -> tuple[list[JournalEntry], list[Review], OperationView | None]:
     """Its journal, its reviews and its undo."""
     undo = list_operations(connection, operations.c.id == of.undo) if of.undo else []
     found = list_reviews(connection, operation=of.id)

@@ -58,11 +58,13 @@ def write(connection: Connection, changes: Sequence[Change]) -> list[bool]:
 def _write_any(connection: Connection, changes: Sequence[Change]) -> Collection[str]:
     serials: dict[str, int] = {}
     for change in changes:
-        if change.record.revision == 1:
+        if (record := change.record).revision == 1:
             row = {f"new_{name}": v for name, v in zip(_NEW_COLUMNS, _new_row(change), strict=True)}
             if serial := connection.scalar(_insert(driver_of(connection)), row):
-                serials[change.record.id] = serial
-    search_index.enqueue(connection, list(serials.values()))
+                serials[record.id] = serial
+                search_index.add(
+                    connection, [(serial, record.name, record.key, record.workflow_id)]
+                )
     if updates := {c.record.id: c for c in changes if c.record.revision > 1}:
         stored = select(*operations.c["id", "serial", "revision"]).order_by(operations.c.id)
         locked = stored.where(among(connection, operations.c.id, updates)).with_for_update()

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
+from msgspec import Struct
 from temporalio.exceptions import ApplicationError
 
 from temporal_once._rules.record import Change, Definition, Record
@@ -27,17 +28,29 @@ class Transaction(Protocol):
         """Roll back what is not committed."""
 
 
+class Lost(Struct, frozen=True, gc=False):
+    """An insert met this record. It is false, like any write that did not go through."""
+
+    record: Record
+
+    def __bool__(self) -> bool:
+        return False
+
+
+Written = bool | Lost
+
+
 class Store(Protocol):
     """Each call may raise `StoreUnavailable`, and a write that raised may still have committed."""
 
     def read(self, id: str) -> Awaitable[Record | None]:
         """The record as of some moment after this call began."""
 
-    def write(self, change: Change) -> Awaitable[bool]:
+    def write(self, change: Change) -> Awaitable[Written]:
         """Commit the change durably if the record is at the revision before it.
 
         Revision 1 is an insert. False means "read again": it does not prove that the change lost,
-        since a write whose acknowledgement went missing is repeated.
+        since a write whose acknowledgement went missing is repeated. `Lost` saves that reading.
         """
 
     async def note(self, record: Record, event: str, detail: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from sqlalchemy import (
 from temporal_once._rules.keys import generation_id
 from temporal_once._rules.record import Record
 from temporal_once._rules.trust import Caller
-from temporal_once._store import definitions, search_index
+from temporal_once._store import definitions, records, search_index
 from temporal_once._store.expressions import Now, among, insert_if_absent
 from temporal_once._store.reviews import IS_OPEN, delete_reviews
 from temporal_once._store.serialization import Origin
@@ -67,11 +67,11 @@ def _is_expired(connection: Connection) -> ColumnElement[bool]:
 def expired(connection: Connection, after: Expired | None = None) -> list[Expired]:
     """A batch, oldest first."""
     order = operations.c["purge_at", "serial"]
-    query = select(*order, *operations.c["namespace", "workflow_id", "context"])
+    query = select(*order, *records.RECORD_COLUMNS)
     query = query.where(_is_expired(connection)).order_by(*order).limit(BATCH)
     found = {}
     for row in connection.execute(query.where(tuple_(*order) > after[:2]) if after else query):
-        known = {msgspec.json.decode(row.context, type=Origin).caller()}
+        known = {Origin.of(records.to_record(row[2:])).caller()}
         known |= {Caller(row.namespace, row.workflow_id)} if row.workflow_id else set()
         found[row.serial] = Expired(row.purge_at, row.serial, known)
     others = select(callers).where(among(connection, callers.c.operation, found))
@@ -89,14 +89,9 @@ def postpone(connection: Connection, serials: Collection[int], seconds: float) -
 
 
 def purge(connection: Connection, serials: Collection[int]) -> int:
-    """Those of them that are still expired. Returns how many.
-
-    Index the queue first: a record that is still in it is kept, or its terms would outlive it.
-    """
+    """Those of them that are still expired. Returns how many."""
     query = select(*operations.c["serial", "id", "generation"])
     query = query.where(among(connection, operations.c.serial, serials), _is_expired(connection))
-    if (unindexed := search_index.first_unindexed(connection)) is not None:
-        query = query.where(operations.c.serial < unindexed)
     rows = connection.execute(query.with_for_update(skip_locked=True, of=operations)).all()
     serials, ids = [row.serial for row in rows], [row.id for row in rows]
     search_index.remove(connection, serials)

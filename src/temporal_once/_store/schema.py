@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Connection, inspect, text
 
 from temporal_once._store import integrity
-from temporal_once._store.database import LONG_TIMEOUT, Database
+from temporal_once._store.database import Database
 from temporal_once._store.driver import driver_of
 from temporal_once.errors import ConfigurationError, StoreUnavailable
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 HEAD = "0002"
 VERSION_TABLE = "once_schema_version"  # users' own Alembic may own `alembic_version`
 _START_UP_TIMEOUT = 30.0
+_MIGRATION_TIMEOUT = 3600.0  # one may read every record
 
 
 async def prepare(database: Database, *, create: bool) -> None:
@@ -26,7 +27,7 @@ async def prepare(database: Database, *, create: bool) -> None:
         # A file has one machine's workers. A server's may be many, so a person picks the moment.
         may_migrate = found is None or not database.driver.has_row_locks
         if found != HEAD and create and may_migrate and not problem:
-            timeout = _START_UP_TIMEOUT if found is None else LONG_TIMEOUT
+            timeout = _START_UP_TIMEOUT if found is None else _MIGRATION_TIMEOUT
             found = await database.transact(upgrade, timeout=timeout)
     except StoreUnavailable as error:
         raise ConfigurationError(
@@ -62,7 +63,7 @@ async def migrate(database: Database) -> tuple[str | None, str | None]:
     found, problem = await database.read(_examine)
     if problem:
         raise ConfigurationError(f"{database} {problem}")
-    return found, await database.transact(upgrade, timeout=LONG_TIMEOUT)
+    return found, await database.transact(upgrade, timeout=_MIGRATION_TIMEOUT)
 
 
 def _examine(connection: Connection) -> tuple[str | None, str | None]:

@@ -28,15 +28,8 @@ from temporal_once._rules.text import as_operation_id, is_storable
 from temporal_once._store import operation_views as views
 from temporal_once._store.driver import driver_of
 from temporal_once._store.expressions import Now, sql_literal
-from temporal_once._store.search_index import (
-    LONGEST_TERM,
-    PARTITION_SIZE,
-    first_unindexed,
-    first_workflow,
-    partition_of,
-    partitions_among,
-)
-from temporal_once._store.tables import operations, terms
+from temporal_once._store.search_index import PARTITION_SIZE, SERIAL, first_workflow, listed, lists
+from temporal_once._store.tables import operations
 from temporal_once._store.views import OperationView, Page
 
 # Two common filters that never meet would otherwise walk an index to its end in one read.
@@ -77,33 +70,19 @@ class _Index(NamedTuple):
 
     def walk(self, among: range) -> Select[int]:
         between = (self.serial >= among.start) & (self.serial < among.stop)
-        query = select(self.serial).where(self.where, between)
         if self.term:
-            query = query.where(terms.c.partition.in_(partitions_among(among))).order_by(
-                terms.c.partition.desc()
-            )
-        return query.order_by(self.serial.desc())
+            return listed(self.term, among).where(between)
+        return select(self.serial).where(self.where, between).order_by(self.serial.desc())
 
 
 def _index_of(term: str) -> _Index:
-    return _Index(terms.c.operation, terms.c.term == term[:LONGEST_TERM], term[:LONGEST_TERM])
-
-
-def _is_indexed(term: str, serial: ColumnElement[int]) -> Select[int]:
-    other = terms.alias()
-    row = (
-        other.c.partition == partition_of(serial),
-        other.c.term == term,
-        other.c.operation == serial,
-    )
-    return select(other.c.operation).where(*row).correlate_except(other)
+    return _Index(SERIAL, true(), term)
 
 
 def page(connection: Connection, wanted: Filter, before: int | None, limit: int) -> Page:
     floor, end = views.serial_range(connection)
     before = end if before is None else max(0, min(before, end))
-    unindexed = first_unindexed(connection) or end
-    indexes, conditions = _plan(connection, wanted, range(floor, unindexed))
+    indexes, conditions = _plan(connection, wanted, range(floor, end))
     now = connection.execute(select(Now())).scalar_one()
     if wanted.older_than is not None:
         moment = now - wanted.older_than.total_seconds()
@@ -114,19 +93,10 @@ def page(connection: Connection, wanted: Filter, before: int | None, limit: int)
         conditions.append(_row.c.created_at >= moment)
         floor = first_since(connection, moment - _ORDER_SLACK_SECONDS, floor, before)
 
-    # First the newest records, whose terms may still be missing, and then the rest.
-    found: list[int] = []
-    stop = before
-    termless = [index for index in indexes if index.term is None]
-    for low, usable in ((max(floor, unindexed), termless), (floor, indexes)):
-        if stop > low:
-            serials, stop = _walk(connection, usable, conditions, range(low, stop), limit + 1)
-            found += serials
-            if len(found) > limit or stop > low:
-                break
+    found, stop = _walk(connection, indexes, conditions, range(floor, before), limit + 1)
     more = found[limit - 1] if len(found) > limit else stop if stop > floor else None
-    listed = views.list_operations(connection, operations.c.serial.in_(found[:limit]))
-    return Page(operations=listed, before=more)
+    shown = views.list_operations(connection, operations.c.serial.in_(found[:limit]))
+    return Page(operations=shown, before=more)
 
 
 def everything(connection: Connection, wanted: Filter) -> Iterator[OperationView]:
@@ -151,26 +121,33 @@ def _walk(
         last = index.walk(among).offset(CANDIDATES_PER_PAGE - 1).limit(1)
         return connection.scalar(last) or among.start
 
+    if not among:
+        return [], among.start
     among = among[-SERIALS_PER_PAGE:]
     indexes = indexes or [_Index(operations.c.serial, true())]
     stop, walked = min(((reach(index), index) for index in indexes), key=lambda pair: pair[0])
     others = {index.term for index in indexes} - {walked.term}
-    probes = [_is_indexed(term, walked.serial) for term in others if term]
-    probes.append(select(_row.c.serial).where(_row.c.serial == walked.serial, *conditions))
-    passes = (probe.scalar_subquery().is_not(None) for probe in probes)
-    matching = walked.walk(range(stop, among.stop)).where(*passes)
+    probes = [lists(term, walked.serial).scalar_subquery().is_not(None) for term in others if term]
+    matching = walked.walk(range(stop, among.stop)).where(
+        *probes, _passes(walked.serial, *conditions)
+    )
     return connection.scalars(matching.limit(limit)).all(), stop
 
 
+def _passes(serial: ColumnElement[int], *conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+    record = select(_row.c.serial).where(_row.c.serial == serial, *conditions)
+    return record.scalar_subquery().is_not(None)
+
+
 def _plan(
-    connection: Connection, wanted: Filter, indexed: range
+    connection: Connection, wanted: Filter, stored: range
 ) -> tuple[list[_Index], list[ColumnElement[bool]]]:
     """The indexes that could be walked, and all that a record must satisfy."""
     indexes: list[_Index] = []
     conditions: list[ColumnElement[bool]] = []
 
     def require_term(typed: str) -> str:
-        term = _as_stored(connection, typed, indexed)
+        term = _as_stored(connection, typed, stored)
         if term is None:
             indexes.append(_Index(operations.c.serial, false()))
             return ""
@@ -199,7 +176,7 @@ def _plan(
     if wanted.search:
         id = as_operation_id(wanted.search)
         serial = id and views.serial_of(connection, id)
-        if serial and not _exists(connection, wanted.search.strip(), indexed):
+        if serial and not _exists(connection, wanted.search.strip(), stored):
             indexes.append(_Index(operations.c.serial, operations.c.serial == serial))
             conditions.append(_row.c.serial == serial)
         else:
@@ -209,22 +186,22 @@ def _plan(
     return indexes, conditions
 
 
-def _as_stored(connection: Connection, typed: str, indexed: range) -> str | None:
+def _as_stored(connection: Connection, typed: str, stored: range) -> str | None:
     """The term that was meant: pasting adds spaces, and keyboards differ in composition."""
     if not is_storable(typed):
         return None
     forms = [unicodedata.normalize(form, typed.strip()) for form in ("NFC", "NFD")]
     *likelier, last = dict.fromkeys((typed, typed.strip(), *forms))
-    return next((term for term in likelier if _exists(connection, term, indexed)), last) or None
+    return next((term for term in likelier if _exists(connection, term, stored)), last) or None
 
 
-def _exists(connection: Connection, term: str, indexed: range) -> bool:
-    for stop in range(indexed.stop, indexed.start, -SERIALS_PER_PAGE):
-        among = range(indexed.start, stop)[-SERIALS_PER_PAGE:]
-        if connection.scalar(_index_of(term).walk(among).limit(1)):
+def _exists(connection: Connection, term: str, stored: range) -> bool:
+    has_it = _passes(SERIAL, _has_term(connection, term))
+    for stop in range(stored.stop, stored.start, -SERIALS_PER_PAGE):
+        among = range(stored.start, stop)[-SERIALS_PER_PAGE:]
+        if connection.scalar(_index_of(term).walk(among).where(has_it).limit(1)):
             return True
-    recent = select(_row.c.serial).where(_row.c.serial >= indexed.stop, _has_term(connection, term))
-    return connection.scalar(recent.limit(1)) is not None
+    return False
 
 
 def _has_field(names: tuple[str, ...], value: str) -> ColumnElement[bool]:
@@ -237,11 +214,9 @@ def _has_field(names: tuple[str, ...], value: str) -> ColumnElement[bool]:
 
 
 def _has_term(connection: Connection, term: str) -> ColumnElement[bool]:
-    """Whether or not the record is indexed. The index is quicker, but cuts long terms short."""
     driver = driver_of(connection)
     value = driver.json_values(_row.c.key).c.value
     return or_(
-        _is_indexed(term, _row.c.serial).exists() if len(term) < LONGEST_TERM else false(),
         _row.c.name == term,
         first_workflow(driver, _row) == term,
         select(value).where(value == term).correlate(_row).exists(),

@@ -1,126 +1,128 @@
 """The terms that an operation can be found by: its name, its key's values and its first workflow.
 
-Written with each claim, they would take a third of its time. A claim commits an entry in the index
-queue instead, so no crash loses one, and a search reads the queued records themselves.
+The index holds a short hash of each term, so it yields candidates, and a search checks each one.
+It has a partition for each run of serials, so that new entries go to a few pages that are in
+memory. In one large index, each would cost a random read and a whole page of log.
+
+An entry is two 32-bit integers, the least that a row of PostgreSQL can take:
+
+    bucket = the partition, and then 8 bits of the hash
+    entry  = 14 more bits of the hash, and then the serial's place in its partition
 """
 
-from bisect import bisect_left
-from collections.abc import Collection, Sequence
-from itertools import accumulate
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+from zlib import crc32
 
+import msgspec
 from sqlalchemy import (
+    BigInteger,
     ColumnElement,
     Connection,
     FromClause,
-    Insert,
+    Integer,
     Select,
-    Text,
     case,
     cast,
     delete,
-    func,
-    insert,
+    literal,
     select,
-    true,
-    union,
 )
 
-from temporal_once._store.column_types import Bytewise
-from temporal_once._store.driver import Bulk, Driver, driver_of
-from temporal_once._store.expressions import Now, among, execute_many, sql_literal, types_of
+from temporal_once._rules.callers import ABRIDGED
+from temporal_once._store.driver import Bulk, Columns, Driver, driver_of
+from temporal_once._store.expressions import among, execute_many, insert_from, sql_literal
 from temporal_once._store.serialization import Origin
-from temporal_once._store.tables import index_queue, operations, terms
+from temporal_once._store.tables import operations, terms
 
-LONGEST_TERM = 500  # in characters. PostgreSQL's index entries end near 2,700 bytes.
-# The index has a partition for each run of this many serials, so new terms go to a few pages that
-# are in memory. In one large index, each would cost a random read and a whole page of log.
 PARTITION_SIZE = 2**17
-_ENTRIES_AT_A_TIME = 2_000
-_RECORDS_AT_A_TIME = 8_000  # on SQLite, claims wait for as long as these take
+_BUCKETS = 2**8  # in each partition
+_HASHES = 2**22
+_RECORDS_AT_A_TIME = 10_000
 _WORKFLOW = Origin.__struct_fields__.index("workflow_id")
+Indexed = Sequence[Any]  # a serial, a name, a key and a first workflow
+_values_of = msgspec.json.Decoder(dict[str, str]).decode
 
 
-def partition_of(serial: ColumnElement[int]) -> ColumnElement[int]:
-    return serial.op("/")(sql_literal(PARTITION_SIZE))
+def hash_of(term: str) -> int:
+    return crc32(term.encode()) % _HASHES
 
 
-def partitions_among(serials: range) -> range:
-    return range(serials.start // PARTITION_SIZE, (serials.stop - 1) // PARTITION_SIZE + 1)
+def hashes_of(name: str, key: str, workflow_id: str | None) -> set[int]:
+    return {hash_of(term) for term in (name, workflow_id, *_values_of(key).values()) if term}
 
 
-def first_workflow(driver: Driver, rows: FromClause) -> ColumnElement[str]:
-    # Only a later claim replaces the record's workflow, so most need no JSON read.
-    never_replaced = (rows.c.generation == sql_literal(1)) & (rows.c.sends <= sql_literal(1))
-    in_context = driver.json_item(rows.c.context, _WORKFLOW)
-    return case((never_replaced, rows.c.workflow_id), else_=in_context)
+def _quotient(number: ColumnElement[int], divisor: ColumnElement[int]) -> ColumnElement[int]:
+    return cast(number, BigInteger) // cast(divisor, BigInteger)
 
 
-def terms_of(driver: Driver, rows: FromClause) -> Select[int, str, int]:
-    """The rows of the index for these records."""
-
-    def listed(text: ColumnElement[str], source: FromClause) -> Select[str, int]:
-        term = func.substr(text, sql_literal(1), sql_literal(LONGEST_TERM), type_=Text)
-        return select(cast(term, Bytewise).label("term"), rows.c.serial).select_from(source)
-
-    values = driver.json_values(rows.c.key)
-    found = union(
-        listed(rows.c.name, rows),
-        listed(first_workflow(driver, rows), rows),
-        listed(values.c.value, rows.join(values, true())),
-    ).subquery()
-    indexed = select(partition_of(found.c.serial), found.c.term, found.c.serial)
-    return indexed.where(found.c.term != sql_literal("")).order_by(*found.c)
+_SIZE, _WIDTH = sql_literal(PARTITION_SIZE), sql_literal(_BUCKETS)
+SERIAL = _quotient(terms.c.bucket, _WIDTH) * _SIZE + terms.c.entry % _SIZE
 
 
-def insert_terms(driver: Driver, rows: FromClause) -> Insert:
-    return insert(terms).from_select(list(terms.c), terms_of(driver, rows))
+def entry_for(serial: ColumnElement[int], hash: ColumnElement[int]) -> Columns:
+    return {
+        "bucket": cast(_quotient(serial, _SIZE) * _WIDTH + hash % _WIDTH, Integer),
+        "entry": cast(_quotient(hash, _WIDTH) * _SIZE + serial % _SIZE, Integer),
+    }
 
 
-def records_among(connection: Connection, serials: Collection[int]) -> FromClause:
-    columns = operations.c["serial", "name", "key", "workflow_id", "context", "generation", "sends"]
-    return select(*columns).where(among(connection, operations.c.serial, serials)).cte("records")
+def listed(term: str, serials: range) -> Select[int]:
+    """The term's candidates in the partitions of these serials, newest first."""
+    slot, bucket = divmod(hash_of(term), _BUCKETS)
+    partitions = range(serials.start // PARTITION_SIZE, (serials.stop - 1) // PARTITION_SIZE + 1)
+    query = select(SERIAL).where(
+        terms.c.bucket.in_([partition * _BUCKETS + bucket for partition in partitions]),
+        terms.c.entry.between(slot * PARTITION_SIZE, (slot + 1) * PARTITION_SIZE - 1),
+    )
+    return query.order_by(terms.c.bucket.desc(), terms.c.entry.desc())
 
 
-_DELETE = Bulk(
-    types_of(terms), lambda _, old: delete(terms).where(*(c == old[c.key] for c in terms.c))
-)
+def lists(term: str, serial: ColumnElement[int]) -> Select[int]:
+    """A row if the record is a candidate for the term."""
+    other, entry = terms.alias(), entry_for(serial, literal(hash_of(term)))
+    same = (other.c[name] == value for name, value in entry.items())
+    return select(other.c.entry).where(*same).correlate_except(other)
+
+
+def _delete(_: object, old: Columns) -> Any:
+    return delete(terms).where(*(terms.c[n] == value for n, value in entry_for(**old).items()))
+
+
+_COLUMNS = {"serial": BigInteger(), "hash": Integer()}
+ADD = Bulk(_COLUMNS, lambda driver, new: insert_from(driver, terms, entry_for(**new)))
+_REMOVE = Bulk(_COLUMNS, _delete)
+
+
+def add(connection: Connection, records: Iterable[Indexed]) -> None:
+    execute_many(connection, ADD, rows_of(records))
+
+
+def add_all(connection: Connection) -> None:
+    """Fill an empty index."""
+    page, last = _indexed(connection).order_by(operations.c.serial).limit(_RECORDS_AT_A_TIME), 0
+    while records := connection.execute(page.where(operations.c.serial > last)).all():
+        add(connection, records)
+        last = records[-1].serial
 
 
 def remove(connection: Connection, serials: Collection[int]) -> None:
-    """Of records that are indexed, and not yet changed or deleted."""
-    rows = connection.execute(terms_of(driver_of(connection), records_among(connection, serials)))
-    execute_many(connection, _DELETE, list(map(tuple, rows)))
+    """Of records that are not yet changed or deleted."""
+    query = _indexed(connection).where(among(connection, operations.c.serial, serials))
+    execute_many(connection, _REMOVE, rows_of(connection.execute(query)))
 
 
-def enqueue(connection: Connection, serials: Sequence[int]) -> None:
-    if serials:
-        entry = {"first": min(serials), "serials": ",".join(map(str, serials))}
-        connection.execute(insert(index_queue), entry)
+def rows_of(records: Iterable[Indexed]) -> list[tuple[int, int]]:
+    return [(serial, hash) for serial, *fields in records for hash in hashes_of(*fields)]
 
 
-def first_unindexed(connection: Connection) -> int | None:
-    """The lowest serial that may have no terms yet."""
-    lowest: int | None = connection.scalar(select(func.min(index_queue.c.first)))
-    return lowest
+def _indexed(connection: Connection) -> Select[int, str, str, str]:
+    workflow = first_workflow(driver_of(connection), operations)
+    return select(operations.c.serial, operations.c.name, operations.c.key, workflow)
 
 
-def lag(connection: Connection) -> float:
-    """For how many seconds the oldest record in the queue has waited."""
-    oldest = operations.c.serial == first_unindexed(connection)
-    return connection.scalar(select(Now() - operations.c.created_at).where(oldest)) or 0.0
-
-
-def index_some(connection: Connection) -> bool:
-    """Index the oldest queued records that nobody else has taken. True if there may be more."""
-    oldest = select(index_queue).order_by(index_queue.c.first).limit(_ENTRIES_AT_A_TIME)
-    entries = connection.execute(oldest.with_for_update(skip_locked=True)).all()
-    if not entries:
-        return False
-    sizes = list(accumulate(serials.count(",") + 1 for _, serials in entries))
-    firsts, listed = zip(*entries[: bisect_left(sizes, _RECORDS_AT_A_TIME) + 1], strict=True)
-    serials = list(map(int, ",".join(listed).split(",")))
-    driver = driver_of(connection)
-    driver.plan_for_indexing(connection)
-    connection.execute(insert_terms(driver, records_among(connection, serials)))
-    connection.execute(delete(index_queue).where(among(connection, index_queue.c.first, firsts)))
-    return len(firsts) < len(entries) or len(entries) == _ENTRIES_AT_A_TIME
+def first_workflow(driver: Driver, rows: FromClause) -> ColumnElement[str]:
+    is_abridged = rows.c.context.startswith(ABRIDGED)
+    return case(
+        (is_abridged, rows.c.workflow_id), else_=driver.json_item(rows.c.context, _WORKFLOW)
+    )

@@ -1,18 +1,22 @@
 """Payloads on their way into the database and out again, through the user's converter and codec."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
 import msgspec
+from google.protobuf.message import Message
 from pydantic import BaseModel
 from pydantic_core import to_json
 from temporalio.api.common.v1 import Payload, Payloads
+from temporalio.common import RawValue
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import (
     ActivitySerializationContext,
     DataConverter,
+    DefaultPayloadConverter,
     PayloadCodec,
     PayloadConverter,
     SerializationContext,
@@ -20,14 +24,22 @@ from temporalio.converter import (
 )
 
 from temporal_once import _converter
+from temporal_once._rules.callers import origin_of
 from temporal_once._rules.record import Record, Serialized
 from temporal_once._rules.trust import Caller
 from temporal_once._sdk import has_own_conversion
 from temporal_once._store.protocol import Store
 
 INLINE_LIMIT = 256 * 1024
-_STOCK_CONVERTERS = (PydanticPayloadConverter, _converter.PayloadConverter)
-_REFERENCE = b"\0"  # no protocol buffer begins with this byte
+_JSON_WRITERS: dict[type, Callable[[Any], bytes]] = {
+    PydanticPayloadConverter: to_json,
+    DefaultPayloadConverter: _converter.to_plain_json,
+    _converter.PayloadConverter: _converter.to_json,
+}
+_JSON_HEADER = Payload(metadata={"encoding": b"json/plain"}).SerializeToString()
+# No protocol buffer begins with one of these bytes.
+_REFERENCE = b"\0"
+_BARE_JSON = b"\1"  # one payload of JSON, without the 30 bytes that say so
 
 
 class Origin(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -43,7 +55,7 @@ class Origin(msgspec.Struct, frozen=True, gc=False, array_like=True):
 
     @classmethod
     def of(cls, record: Record) -> "Origin":
-        return msgspec.json.decode(record.context, type=cls)
+        return cls(*origin_of(record))
 
     def caller(self) -> Caller:
         standalone = None if self.workflow_id else self.activity_id
@@ -57,31 +69,39 @@ class Serializer:
     """The user's converter and codec, in one context."""
 
     def __init__(
-        self, converter: PayloadConverter, codec: PayloadCodec | None, *, is_stock: bool = False
+        self,
+        converter: PayloadConverter,
+        codec: PayloadCodec | None,
+        write_json: Callable[[Any], bytes] | None = None,
     ) -> None:
-        """`is_stock` says that the converter writes a pydantic model as Temporal's own does."""
+        """`write_json` gives the bytes that the converter would, if it is a stock one."""
         self.converter = converter
         self.codec = codec
-        self._has_shortcut = is_stock and codec is None
+        self._write_json = write_json
 
     @classmethod
     def in_context(
         cls, data_converter: DataConverter, context: SerializationContext
     ) -> "Serializer":
         bound = data_converter.with_context(context)
-        return cls(bound.payload_converter, bound.payload_codec)
+        write_json = _JSON_WRITERS.get(data_converter.payload_converter_class)
+        return cls(bound.payload_converter, bound.payload_codec, write_json)
 
-    def serialize_model(self, value: Any) -> Serialized | None:
-        """What `serialize([value])` gives, at a quarter of the cost.
-
-        None unless the value is a pydantic model, the converter a stock one, and there is no codec.
-        """
+    def json_of(self, value: Any) -> bytes | None:
+        """The converter's JSON at a fraction of the cost. None if only the converter can tell."""
         kind: type = type(value)
-        if self._has_shortcut and _travels_as_json(kind):
-            json = to_json(value)
-            data = _envelope(len(json)) + json
-            return Serialized(data, len(data)) if len(data) <= INLINE_LIMIT else _by_reference(data)
+        if self._write_json and _travels_as_json(kind):
+            try:
+                return self._write_json(value)
+            except TypeError:
+                return None
         return None
+
+    async def encode_json(self, json: bytes) -> Serialized:
+        """As `encode`, for the payload of this JSON."""
+        if self.codec is None and len(json) < INLINE_LIMIT:
+            return Serialized(_BARE_JSON + json, len(json) + 1)
+        return await self.encode([_json_payload(json)])
 
     async def serialize(self, values: Sequence[Any]) -> Serialized:
         return await self.encode(self.converter.to_payloads(values))
@@ -99,6 +119,8 @@ class Serializer:
         return Payloads(payloads=payloads).SerializeToString(deterministic=True)
 
     async def deserialize(self, data: bytes) -> Sequence[Payload]:
+        if data.startswith(_BARE_JSON):
+            return [_json_payload(data[1:])]
         payloads = Payloads.FromString(data).payloads
         return await self.codec.decode(payloads) if self.codec and payloads else payloads
 
@@ -113,20 +135,20 @@ class Serializer:
         return self.converter.from_payloads([payload], None if hint is None else [hint])[0]
 
 
+def _json_payload(json: bytes) -> Payload:
+    payload = Payload.FromString(_JSON_HEADER)  # filling its metadata from a dict costs more
+    payload.data = json
+    return payload
+
+
 def _by_reference(data: bytes) -> Serialized:
     return Serialized(_REFERENCE + sha256(data).digest(), len(data), data)
 
 
 @lru_cache(maxsize=1024)
 def _travels_as_json(kind: type) -> bool:
-    return issubclass(kind, BaseModel) and not has_own_conversion(kind)
-
-
-@lru_cache(maxsize=4096)
-def _envelope(size: int) -> bytes:
-    """What precedes JSON of this size in its serialized form."""
-    payload = Payload(metadata={"encoding": b"json/plain"}, data=bytes(size))
-    return Payloads(payloads=[payload]).SerializeToString()[:-size]
+    is_plain = issubclass(kind, BaseModel) or is_dataclass(kind) or kind in (str, int, dict, list)
+    return is_plain and not issubclass(kind, RawValue | Message) and not has_own_conversion(kind)
 
 
 class Serializers:
@@ -135,11 +157,11 @@ class Serializers:
     def __init__(self, data_converter: DataConverter) -> None:
         self._data_converter = data_converter
         converter, codec = data_converter.payload_converter, data_converter.payload_codec
-        probe = data_converter.with_context(Origin("", "", "", "", "", "").context())
+        context = Origin("", "", "", "", "", "").context()
+        probe = data_converter.with_context(context)
         self.converter_reads_context = probe.payload_converter is not converter
         varies = self.converter_reads_context or isinstance(codec, WithSerializationContext)
-        is_stock = data_converter.payload_converter_class in _STOCK_CONVERTERS
-        self._shared = None if varies else Serializer(converter, codec, is_stock=is_stock)
+        self._shared = None if varies else Serializer.in_context(data_converter, context)
 
     def of(self, record: Record) -> Serializer:
         return self._shared or self.at(Origin.of(record))

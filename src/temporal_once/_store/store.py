@@ -12,10 +12,8 @@ from temporal_once._store.batching import Batcher, Flush, drain
 from temporal_once._store.database import Database, DatabaseLike
 from temporal_once._store.driver import FastPath
 from temporal_once._store.fast_path import WriteKind, kind_of
-from temporal_once._store.indexer import Indexer
+from temporal_once._store.protocol import Written
 from temporal_once._store.transaction import SharedTransaction
-
-_INDEXING_PATIENCE = 3.0  # a backlog must not hold up a worker's shutdown
 
 
 class SqlStore:
@@ -26,7 +24,6 @@ class SqlStore:
             database if isinstance(database, Database) else Database(database)
         )
         self.on_latency: Callable[[float], None] = lambda seconds: None
-        self.indexer = Indexer(database)
         self._batchers: list[Batcher[Any, Any]] = []
         fast = database.driver.fast_path(database) if database.owns_engine else FastPath()
         self._reads = self._batcher(fast.reads or self._read, alone=self._read)
@@ -44,13 +41,12 @@ class SqlStore:
 
     async def close(self) -> None:
         await drain(self._batchers, self.database.timeout)
-        await self.indexer.drain(_INDEXING_PATIENCE)
         await self.database.close()
 
     def read(self, id: str) -> Awaitable[Record | None]:
         return self._reads.submit(id)
 
-    def write(self, change: Change) -> Awaitable[bool]:
+    def write(self, change: Change) -> Awaitable[Written]:
         return self._writers[kind_of(change)].submit(change)
 
     async def note(self, record: Record, event: str, detail: dict[str, Any]) -> None:
@@ -95,7 +91,7 @@ class SqlStore:
     def transaction(
         self, *, sync: bool, deadline: float, is_cancelled: Callable[[], bool]
     ) -> SharedTransaction:
-        return SharedTransaction(self.database, sync, deadline, is_cancelled, self.indexer.soon)
+        return SharedTransaction(self.database, sync, deadline, is_cancelled)
 
     async def watch(self, record: Record, namespace: str, workflow_id: str) -> bool:
         """Have the workflow woken when the record settles. False if it has changed already."""
@@ -113,24 +109,13 @@ class SqlStore:
         self._batchers.append(Batcher(timed, overlap=self.database.driver.has_row_locks, **options))
         return self._batchers[-1]
 
-    def _writer(self, flush: Flush[Change, bool]) -> Batcher[Change, bool]:
+    def _writer(self, flush: Flush[Change, Written]) -> Batcher[Change, Written]:
         async def alone(changes: list[Change]) -> Sequence[bool]:
             return await self.database.transact(
                 lambda connection: operations.write(connection, changes), locks=changes[0].record.id
             )
 
-        return self._batcher(self._indexing(flush), alone=self._indexing(alone), size=_size)
-
-    def _indexing(self, flush: Flush[Change, bool]) -> Flush[Change, bool]:
-        async def write(changes: list[Change]) -> Sequence[bool]:
-            written = await flush(changes)
-            for change, won in zip(changes, written, strict=True):
-                if won and change.record.revision == 1:
-                    self.indexer.soon()
-                    break
-            return written
-
-        return write
+        return self._batcher(flush, alone=alone, size=_size)
 
     async def _read(self, ids: list[str]) -> list[Record | None]:
         return await self.database.read(operations.read, ids)

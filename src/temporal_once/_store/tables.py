@@ -16,6 +16,7 @@ from sqlalchemy import (
 from temporal_once._store.column_types import (
     CLUSTERED,
     NUMBERS_NEVER_REUSED,
+    VACUUMED_EARLY,
     Bytewise,
     OperationId,
     Serial,
@@ -100,7 +101,8 @@ operations = Table(
     Column("stops_at", Double),
     Column("check_at", Double),  # set exactly while the operation is unsettled
     Column("purge_at", Double),
-    # The journal of a call that met no fault: the detail of revision 1, and the time of revision 2.
+    # The journal of a call that met no fault: revision 1's detail, or the run id that stands for
+    # it, and revision 2's time.
     Column("first_claim", Text),
     Column("succeeded_at", Double),
     Column("rechecking_since", Double),
@@ -123,6 +125,7 @@ operations = Table(
     Index(
         "once_operations_state", "state", "serial", **where("state NOT IN ('running', 'succeeded')")
     ),
+    **VACUUMED_EARLY,
 )
 
 # Every change that enters or can leave `in_doubt`. A call without faults makes none of them.
@@ -147,13 +150,12 @@ journal = Table(
     **CLUSTERED,
 )
 
-# What an operation can be found by: its name, key values and first workflow.
+# What an operation can be found by. `search_index.py` says what the two numbers hold.
 terms = Table(
     "once_terms",
     metadata,
-    Column("era", Integer, key="partition", primary_key=True, autoincrement=False),
-    Column("term", Bytewise, primary_key=True),
-    Column("operation", BigInteger, primary_key=True, autoincrement=False),
+    Column("bucket", Integer, primary_key=True, autoincrement=False),
+    Column("entry", Integer, primary_key=True, autoincrement=False),
     **CLUSTERED,
 )
 
@@ -164,14 +166,6 @@ later_ids = Table(
     Column("id", Text, primary_key=True),
     Column("operation", BigInteger, primary_key=True, autoincrement=False),
     **CLUSTERED,
-)
-
-# Claims whose terms are still to be written. A row lists those of one commit.
-index_queue = Table(
-    "once_unfiled",
-    metadata,
-    Column("first", Serial, primary_key=True, autoincrement=False),
-    Column("serials", Text, nullable=False),  # with commas between
 )
 
 # Who else has called an operation that has a retention. It is kept while any of them is open.

@@ -23,7 +23,6 @@ class SharedTransaction:
         sync: bool,
         deadline: float,
         is_cancelled: Callable[[], bool],
-        on_commit: Callable[[], None],
     ) -> None:
         self.connection: Any = None
         self._database = database
@@ -31,7 +30,6 @@ class SharedTransaction:
         self._sync = sync
         self._deadline = deadline
         self._is_cancelled = is_cancelled
-        self._on_commit = on_commit
         self._held = AsyncExitStack()
 
     async def claim(self, change: Change) -> bool:
@@ -88,7 +86,6 @@ class SharedTransaction:
             won = await self._session.run(write, self._database.timeout, last=True)
         except DATABASE_ERRORS as error:
             raise self._database.failure(error) from None
-        self._on_commit()
         return won
 
     async def close(self) -> None:

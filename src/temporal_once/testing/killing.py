@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from temporal_once._rules.record import Change, Record
 from temporal_once._store.database import DatabaseLike
+from temporal_once._store.protocol import Written
 from temporal_once._store.store import SqlStore
 
 _WRITES = {
@@ -50,7 +51,7 @@ class KillableStore(SqlStore):
             return replace(record, stops_at=0.0)
         return record
 
-    async def write(self, change: Change) -> bool:
+    async def write(self, change: Change) -> Written:
         if change.event is None:  # a renewal, which comes only if the body happens to be slow
             return await super().write(change)
         record, what = change.record, _WRITES.get(change.event, f"storing {change.event}")

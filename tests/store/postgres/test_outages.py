@@ -61,7 +61,6 @@ async def test_silent_connections_are_replaced_and_a_running_body_keeps_its_leas
 
 async def test_frozen_backends_are_left_behind(stack, postgres_url):
     node, shop = await warm_worker(stack, "url", postgres_url)
-    await node.store.indexer.drain()
     others = "datname = current_database() AND pid != pg_backend_pid()"
     for (pid,) in sql(postgres_url, f"SELECT pid FROM pg_stat_activity WHERE {others}"):
         os.kill(pid, signal.SIGSTOP)

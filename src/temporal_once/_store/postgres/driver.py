@@ -61,8 +61,6 @@ _HAND_OVER = text(
     "set_config('tcp_keepalives_idle', :probe, true), "
     "set_config('tcp_keepalives_interval', '1', true)"
 )
-# The planner expects a hundred values in each key, and its statistics lack the newest rows.
-_INDEXING = text("SELECT set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true)")
 # By SQLSTATE, or else by its class. Any other is an outage.
 _FAULTS = {
     **dict.fromkeys(("55P03", "40001", "40P01"), Fault.LOCKED),
@@ -169,9 +167,6 @@ class Postgres(Driver):
 
     def lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(sql_literal(_MIGRATION_LOCK))))
-
-    def plan_for_indexing(self, connection: Connection) -> None:
-        connection.execute(_INDEXING)
 
     def insert(self, table: Table) -> Any:
         return postgresql.insert(table)

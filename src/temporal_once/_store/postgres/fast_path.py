@@ -8,19 +8,32 @@ from temporal_once._store.driver import FastPath, Host, WriteBatch
 from temporal_once._store.postgres import statements
 from temporal_once._store.postgres.libpq import DedicatedConnection
 from temporal_once._store.postgres.statements import Query
+from temporal_once._store.protocol import Lost, Written
 
 
 def on_libpq(host: Host) -> FastPath:
-    reader = DedicatedConnection(host)
+    reader, claimer = DedicatedConnection(host), DedicatedConnection(host)
+
+    async def claim(changes: list[Change]) -> Sequence[Written]:
+        tried = records.first_for_each_record(changes)
+        result = await claimer.run(*statements.CLAIMS.for_libpq(tried))
+        if not result.ntuples and len(tried) == len(changes):
+            return [True] * len(changes)
+        lost = {
+            row[0]: row[1] is not None and Lost(records.to_record(row))
+            for row in claimer.rows(result)
+        }
+        was_tried = set(map(id, tried))
+        return [lost.get(change.record.id, id(change) in was_tried) for change in changes]
 
     async def read(ids: list[str]) -> list[Record | None]:
         result = await reader.run(*statements.reads(ids))
         return records.in_order(ids, reader.rows(result))
 
     return FastPath(
-        _writer(DedicatedConnection(host), statements.CLAIMS.for_libpq),
+        claim,
         _writer(DedicatedConnection(host), statements.SUCCESSES.for_libpq),
-        _writer(DedicatedConnection(host, "SET enable_hashjoin = off"), statements.updates),
+        _writer(DedicatedConnection(host), statements.updates),
         read,
     )
 

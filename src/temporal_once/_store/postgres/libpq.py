@@ -26,7 +26,7 @@ from temporal_once._store.postgres.statements import (
 # A plan made while the table was small would scan it, and a prepared statement keeps its plan.
 _SETTINGS = (
     "SET plan_cache_mode = force_generic_plan; SET jit = off; SET enable_seqscan = off; "
-    "SET enable_bitmapscan = off; SET enable_mergejoin = off; "
+    "SET enable_bitmapscan = off; SET enable_mergejoin = off; SET enable_hashjoin = off; "
     f"SET default_transaction_isolation = 'read committed'; SELECT {LIMITS.format(local='false')}"
 )
 _BINARY = int(pq.Format.BINARY)
@@ -34,16 +34,14 @@ _FAILED = int(pq.ExecStatus.FATAL_ERROR)
 
 
 class DedicatedConnection:
-    """One run at a time. `planning` is more settings, for the best plans of its statements."""
+    """One run at a time."""
 
-    def __init__(self, host: Host, planning: str = "") -> None:
+    def __init__(self, host: Host) -> None:
         engine = host.engine(sync=False)
         self._host = host
         self._parameters: dict[str, Any] = dict(engine.dialect.create_connect_args(engine.url)[1])
         self._parameters.pop("context", None)
-        self._settings = (
-            f"{_SETTINGS}; SET statement_timeout = {host.timeout * 1000:.0f}; {planning}"
-        )
+        self._settings = f"{_SETTINGS}; SET statement_timeout = {host.timeout * 1000:.0f}"
         self._link: _Link | None = None
         self._table: int | None = None
         host.on_discard.append(self._discard)

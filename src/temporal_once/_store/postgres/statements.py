@@ -7,6 +7,7 @@ import msgspec
 from sqlalchemy import (
     ColumnElement,
     Grouping,
+    Integer,
     LargeBinary,
     Select,
     Text,
@@ -25,11 +26,11 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.ext.compiler import compiles
 
 from temporal_once._rules.record import Change
-from temporal_once._store import fast_path, records
+from temporal_once._store import fast_path, records, search_index
 from temporal_once._store.driver import Columns
 from temporal_once._store.expressions import Now, sql_literal
 from temporal_once._store.postgres import wire
-from temporal_once._store.tables import index_queue, journal, operations
+from temporal_once._store.tables import journal, operations, terms
 
 # Longer than another worker's commit. A batch that waits longer holds up its neighbours.
 LOCK_WAIT = "100ms"
@@ -80,7 +81,10 @@ def _for_libpq(statement: _Writing) -> str:
 
 
 class FastWrite:
-    """For a batch as arrays, and for a lone change as plain values. It returns the ids written."""
+    """For a batch as arrays, and for a lone change as plain values. It returns the ids written.
+
+    On libpq it returns what `answer` makes of that statement and the ids tried.
+    """
 
     def __init__(
         self,
@@ -88,6 +92,7 @@ class FastWrite:
         row_of: Callable[[Change], Sequence[Any]],
         for_one: Callable[[Columns], _Writing],
         for_many: Callable[[Columns], _Writing],
+        answer: Callable[[Any, ColumnElement[Any]], _Writing] = lambda written, _: written,
     ) -> None:
         self._row_of = row_of
         self._keys = [f"new_{name}" for name in names]
@@ -97,7 +102,7 @@ class FastWrite:
             types = {name: shape(wire.COLUMNS[name].sql) for name in names}
             numbered = {n: cast(literal_column(f"${names.index(n) + 1}"), types[n]) for n in names}
             bound = {n: cast(bindparam(f"new_{n}", type_=types[n]), types[n]) for n in names}
-            self._sql.append(_for_libpq(build(numbered)))
+            self._sql.append(_for_libpq(answer(build(numbered), numbered["id"])))
             self._statements.append(build(bound))
 
     def for_libpq(self, changes: Sequence[Change]) -> Query:
@@ -113,29 +118,48 @@ class FastWrite:
         return self._statements[is_batch], dict(zip(self._keys, values, strict=True))
 
 
-def _claim(statement: postgresql.Insert, *, is_batch: bool) -> Select[Any]:
+def _claim_row(change: Change) -> tuple[Any, ...]:
+    record = change.record
+    hashes = search_index.hashes_of(record.name, record.key, record.workflow_id)
+    return *fast_path.claim_row(change), str(hashes)  # a set is written as an array is
+
+
+def _claim(statement: postgresql.Insert, hashes: ColumnElement[str]) -> Select[Any]:
     absent = statement.on_conflict_do_nothing(index_elements=["id"])
-    written = absent.returning(operations.c.id, operations.c.serial).cte("written")
-    first, listed = written.c.serial, cast(written.c.serial, Text).label("listed")
-    entry = select(first, listed)
-    if is_batch:  # aggregates would cost a lone caller
-        entry = select(func.min(first), func.string_agg(listed, sql_literal(",")))
-        entry = entry.having(func.min(first).is_not(None))
-    queued = insert(index_queue).from_select(list(index_queue.c), entry).cte("queued")
-    return select(written.c.id).add_cte(queued)
+    returned = operations.c.id, operations.c.serial, hashes.label("hashes")
+    written = absent.returning(*returned).cte("written")
+    hash = func.unnest(cast(written.c.hashes, postgresql.ARRAY(Integer))).label("hash")
+    entry = search_index.entry_for(*select(written.c.serial, hash).subquery().c)
+    indexed = insert(terms).from_select(list(entry), select(*entry.values()))
+    return select(written.c.id).add_cte(indexed.cte("indexed"))
 
 
 def _claim_one(new: Columns) -> Select[Any]:
     values = fast_path.claim_values(new, Now())
-    return _claim(postgresql.insert(operations).values(values).inline(), is_batch=False)
+    return _claim(postgresql.insert(operations).values(values).inline(), new["hashes"])
 
 
 def _claim_many(arrays: Columns) -> Select[Any]:
-    unnested = (func.unnest(array).label(name) for name, array in arrays.items())
+    unnested = (func.unnest(arrays[name]).label(name) for name in fast_path.CLAIM_COLUMNS)
     batch = select(*unnested, Now().label("now")).subquery()
     values = fast_path.claim_values(dict(batch.c.items()), batch.c.now)
-    rows = select(*values.values())
-    return _claim(postgresql.insert(operations).from_select(list(values), rows), is_batch=True)
+    rows = postgresql.insert(operations).from_select(list(values), select(*values.values()))
+    return _claim(rows, _own(arrays)["hashes"])
+
+
+def _losers(written: Select[Any], ids: ColumnElement[Any]) -> Select[Any]:
+    """Each id that was not written, with the record that it met if the snapshot has that."""
+    each = func.unnest(ids) if isinstance(ids.type, postgresql.ARRAY) else ids
+    tried = select(each.label("id")).subquery("tried")
+    met = tried.outerjoin(operations, operations.c.id == tried.c.id)
+    found = select(cast(tried.c.id, Text), *records.RECORD_COLUMNS[1:]).select_from(met)
+    return found.where(tried.c.id.not_in(written))
+
+
+def _own(arrays: Columns) -> Columns:
+    """A row's own values. No join: planned on an empty table, it could scan that for each row."""
+    position = func.array_position(arrays["id"], operations.c.id)
+    return {name: Grouping(array)[position] for name, array in arrays.items()}
 
 
 def _succeed_one(new: Columns) -> Update:
@@ -143,10 +167,8 @@ def _succeed_one(new: Columns) -> Update:
 
 
 def _succeed_many(arrays: Columns) -> Update:
-    # No join: planned while the table is empty, it could put the table in the outer loop.
-    position = func.array_position(arrays["id"], operations.c.id)
-    new = {name: Grouping(array)[position] for name, array in arrays.items()}
-    return fast_path.success(new, operations.c.id == any_(arrays["id"])).returning(operations.c.id)
+    listed = operations.c.id == any_(arrays["id"])
+    return fast_path.success(_own(arrays), listed).returning(operations.c.id)
 
 
 def _update_many() -> Select[Any]:
@@ -159,7 +181,9 @@ def _update_many() -> Select[Any]:
     return select(written.c.id).add_cte(insert(journal).from_select(list(values), entries).cte())
 
 
-CLAIMS = FastWrite(fast_path.CLAIM_COLUMNS, fast_path.claim_row, _claim_one, _claim_many)
+CLAIMS = FastWrite(
+    (*fast_path.CLAIM_COLUMNS, "hashes"), _claim_row, _claim_one, _claim_many, _losers
+)
 SUCCESSES = FastWrite(fast_path.SUCCESS_COLUMNS, fast_path.success_row, _succeed_one, _succeed_many)
 _UPDATES = _for_libpq(_update_many())
 _IDS = cast(bindparam("ids"), postgresql.ARRAY(wire.UUID.sql))

@@ -66,7 +66,7 @@ _DURATION = Kind(Double(), 701, Struct("!d").pack, repeats=True)
 COLUMNS = {
     "id": UUID,
     **dict.fromkeys(("request", "result"), _BYTES),
-    **dict.fromkeys(("key", "workflow_id", "context", "detail"), _TEXT),
+    **dict.fromkeys(("key", "workflow_id", "context", "detail", "hashes"), _TEXT),
     **dict.fromkeys(("name", "namespace", "task_queue"), _NAME),
     **dict.fromkeys(("request_size", "result_size", "owner"), _NUMBER),
     **dict.fromkeys(("stops_in", "check_in", "purge_in"), _DURATION),

@@ -30,6 +30,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from temporal_once._rules.record import Change
 from temporal_once._store.driver import Bulk, Driver, FastPath, Fault, Host
 from temporal_once._store.expressions import sql_literal
+from temporal_once._store.protocol import Written
 from temporal_once._store.sqlite import fast_path
 from temporal_once._store.sqlite.fast_path import BEGIN_WRITING, compiled, numbered
 from temporal_once.errors import ConfigurationError
@@ -123,7 +124,7 @@ class Sqlite(Driver):
     def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]:
         return cast(positive, Integer)  # which truncates: floor() is optional in SQLite
 
-    def write_fast(self, connection: Connection, changes: Sequence[Change]) -> Sequence[bool]:
+    def write_fast(self, connection: Connection, changes: Sequence[Change]) -> Sequence[Written]:
         if not connection.in_transaction():
             connection.begin()
         return fast_path.write(connection.connection.cursor(), changes)

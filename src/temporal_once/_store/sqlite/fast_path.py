@@ -6,16 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from sqlalchemy import Double, PoolProxiedConnection, literal_column
+from sqlalchemy import Double, PoolProxiedConnection, literal_column, select
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.engine.interfaces import DBAPICursor
 from sqlalchemy.ext.compiler import compiles
 
 from temporal_once._rules.record import Change
-from temporal_once._store import fast_path
+from temporal_once._store import fast_path, search_index
 from temporal_once._store.driver import Columns, Host
 from temporal_once._store.expressions import Now
-from temporal_once._store.tables import index_queue, operations
+from temporal_once._store.protocol import Lost, Written
+from temporal_once._store.records import RECORD_COLUMNS, to_record
+from temporal_once._store.tables import operations, terms
 
 # A writer takes SQLite's lock first: upgrading a read to a write fails at once instead of waiting.
 BEGIN_WRITING = "BEGIN IMMEDIATE"
@@ -48,22 +50,29 @@ _new_claim = fast_path.claim_values(numbered(fast_path.CLAIM_COLUMNS), Now())
 _CLAIM = compiled(sqlite.insert(operations).values(_new_claim).on_conflict_do_nothing(["id"]))
 _new_success = numbered(fast_path.SUCCESS_COLUMNS)
 _SUCCESS = compiled(fast_path.success(_new_success, operations.c.id == _new_success["id"]))
-_ENQUEUE = compiled(sqlite.insert(index_queue))
+_READ = compiled(select(*RECORD_COLUMNS).where(operations.c.id == literal_column("?")))
+_entry = search_index.entry_for(**numbered(search_index.ADD.columns))
+_INDEX = compiled(sqlite.insert(terms).values(_entry).inline())
 
 
-def write(cursor: DBAPICursor, changes: Sequence[Change]) -> list[bool]:
+def write(cursor: DBAPICursor, changes: Sequence[Change]) -> list[Written]:
     """Both kinds in any mix, in the cursor's transaction."""
-    written, serials = [], []
+    written: list[Written] = []
+    added = []
     for change in changes:
-        if change.record.revision == 1:
-            cursor.execute(_CLAIM, fast_path.claim_row(change))
-            if cursor.rowcount:
-                serials.append(cursor.lastrowid)
-        else:
+        record = change.record
+        if record.revision > 1:
             cursor.execute(_SUCCESS, fast_path.success_row(change))
-        written.append(cursor.rowcount == 1)
-    if serials:
-        cursor.execute(_ENQUEUE, (serials[0], ",".join(map(str, serials))))
+            written.append(cursor.rowcount == 1)
+            continue
+        cursor.execute(_CLAIM, fast_path.claim_row(change))
+        if cursor.rowcount:
+            written.append(True)
+            added.append((cursor.lastrowid, record.name, record.key, record.workflow_id))
+        else:
+            cursor.execute(_READ, (record.id,))
+            written.append(Lost(to_record(*cursor.fetchall())))
+    cursor.executemany(_INDEX, search_index.rows_of(added))
     return written
 
 
@@ -77,18 +86,18 @@ class Writer:
         self._mark: object = None
         host.on_discard.append(self._discard)
 
-    async def write(self, changes: list[Change]) -> list[bool]:
-        async def attempt() -> list[bool]:
+    async def write(self, changes: list[Change]) -> list[Written]:
+        async def attempt() -> list[Written]:
             try:
                 return await loop.run_in_executor(self._thread, self._commit, changes)
             except Exception as error:
                 raise self._host.failure(error) from None
 
         loop = asyncio.get_running_loop()
-        written: list[bool] = await self._host.in_turn(attempt)
+        written: list[Written] = await self._host.in_turn(attempt)
         return written
 
-    def _commit(self, changes: list[Change]) -> list[bool]:
+    def _commit(self, changes: list[Change]) -> list[Written]:
         if self._connection is None:
             self._connection = self._host.engine(sync=True).raw_connection()
             self._connection.detach()

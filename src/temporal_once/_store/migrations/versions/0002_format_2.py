@@ -6,6 +6,8 @@ import uuid
 import sqlalchemy as sa
 from alembic.operations import Operations
 
+from temporal_once._store import search_index
+
 revision = "0002"
 down_revision = "0001"
 
@@ -82,3 +84,18 @@ def upgrade(op: Operations) -> None:
         postgresql_where=is_due,
         sqlite_where=is_due,
     )
+    if op.get_bind().dialect.name == "postgresql":
+        op.execute("ALTER TABLE once_operations SET (autovacuum_vacuum_scale_factor = 0.05)")
+    _rebuild_search_index(op)
+
+
+def _rebuild_search_index(op: Operations) -> None:
+    op.drop_table("once_unfiled")
+    op.drop_table("once_terms")
+    op.create_table(
+        "once_terms",
+        sa.Column("bucket", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("entry", sa.Integer(), primary_key=True, autoincrement=False),
+        sqlite_with_rowid=False,
+    )
+    search_index.add_all(op.get_bind())
