@@ -98,6 +98,9 @@ def _abandoned(history):
     """A result that was on its way to a terminated workflow is left to the scan of closures."""
     reviewed = {commit.operation for commit in history.commits if commit.reviews}
     told = {report.operation for report in history.reports if report.error is None}
+    if history.restore and history.gap_reported_at is not None:
+        # Whether these were collected was lost with their records, and the gap has a review.
+        told |= {entry.operation for entry in history.ledger if history.is_lost(entry.sent_at)}
     if history.terminated:
         told |= {c.operation for c in history.commits if c.event in ("succeeded", "collected")}
     for operation, state in history.states.items():
@@ -209,15 +212,13 @@ def unsettled(history):
     for operation, state in history.states.items():
         if state in SETTLED:
             continue
-        if (operation, state) == (REFUND, "open") and (
-            CHARGE,
-            "unverified",
-        ) in history.open_reviews:
-            continue  # it cannot be sent until a person has settled its original
+        is_original_with_a_person = CHARGE in with_a_person or (
+            CHARGE in reviewed and history.states[CHARGE] == "in_doubt"
+        )
+        if (operation, state) == (REFUND, "open") and history.restore and is_original_with_a_person:
+            continue  # it cannot be sent until they have settled it
         if state == "undoing":
             needs_a_person = history.states.get(REFUND) != "succeeded"
-        elif state == "open":  # an undo that waits for its original
-            needs_a_person = bool(history.restore) and history.states.get(CHARGE) == "in_doubt"
         else:
             needs_a_person = state == "in_doubt" and (misled or not provable)
         if not (needs_a_person and operation in reviewed):

@@ -1,6 +1,8 @@
 """Effects that land late, or that a workflow leaves behind, end in a review."""
 
 import asyncio
+import sqlite3
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -85,6 +87,25 @@ async def test_an_effect_whose_caller_left_is_reviewed_until_a_later_run_collect
     await kinds_are(operator, "uncollected")
     assert await outcome(stage, "1042") == entry.id
     await kinds_are(operator)
+
+
+async def test_a_completed_workflow_whose_outcome_a_gap_took_has_no_review_of_its_own(stage):
+    await stage.worker(EVERY_SECOND, lease=4)
+    operator = await stage.operator()
+    await outcome(stage, "1042")
+    with closing(sqlite3.connect(stage.url.removeprefix("sqlite:///"), timeout=30)) as file, file:
+        file.execute(
+            "UPDATE once_operations SET state = 'running', revision = 1, result = NULL, "
+            "succeeded_at = NULL, check_at = 0"
+        )
+    await operator.mark_restored()
+
+    async def is_seen_to():
+        [charge] = await operator.operations()
+        return "seen_to" in [entry.event for entry in (await operator.show(charge.id)).timeline]
+
+    await eventually(is_seen_to)
+    assert await reviews_of(operator) == ["lost_commits"]
 
 
 @pytest.mark.parametrize("is_reply_lost", [False, True], ids=["the send", "its status query"])

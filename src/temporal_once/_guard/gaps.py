@@ -119,8 +119,7 @@ class Verification:
         payloads: tuple[Serialized, ...] = ()
         if not (record.revision or self._of_original):
             payloads = self._request.payloads_for(record)
-        # If it was refused and reopened in the gap, the effect has the next reference.
-        for candidate in (record, _next_generation(record)):
+        for candidate in _with_a_reopening(record):
             began = self._runtime.monitor.now()
             answer = await self._ask(self._guarded, candidate)
             if answer.kind is AnswerKind.APPLIED and answer.outcome:
@@ -166,19 +165,20 @@ class Verification:
         for declared in (await runtime.store.declare([])).values():
             if declared.policy.undoes != name or declared.policy.transactional:
                 continue
-            guarded, began = runtime.activities.get(declared.name), runtime.monitor.now()
-            answer = _CANNOT_ASK
-            if guarded and self._request.is_readable:
-                blank = undo.blank_original(self._request, guarded)
-                answer = await self._ask(guarded, blank)
+            guarded = runtime.activities.get(declared.name)
+            if not (guarded and self._request.is_readable):
+                return await self._rule_out(record, _CANNOT_ASK, declared.policy, math.inf)
+            blank = undo.blank_original(self._request, guarded)
+            for candidate in _with_a_reopening(blank):
+                began, answer = runtime.monitor.now(), await self._ask(guarded, candidate)
                 if answer.kind is AnswerKind.APPLIED and answer.outcome:
-                    await self._write(gaps.found(blank, guarded.policy, answer.outcome, ()))
+                    await self._write(gaps.found(candidate, guarded.policy, answer.outcome, ()))
                     close = partial(closing.close_for_undo, policy=self._policy, undo=blank.id)
                     record = await update(runtime.store, record, close)
                     await undo.follow(runtime, self._policy, record)
                     return False
-            if not (answer.kind in _ABSENT and self._is_proved(declared.policy, began)):
-                return await self._rule_out(record, answer, declared.policy, began)
+                if not (answer.kind in _ABSENT and self._is_proved(declared.policy, began)):
+                    return await self._rule_out(record, answer, declared.policy, began)
         return await self._accept(record)
 
     async def _rule_out(self, record: Record, answer: Answer, policy: Policy, began: float) -> bool:
@@ -252,6 +252,11 @@ class Verification:
 
 def _next_generation(record: Record) -> Record:
     return replace(record, generation=record.generation + 1, checkpoints=None)
+
+
+def _with_a_reopening(record: Record) -> tuple[Record, Record]:
+    """If it was refused and reopened in the gap, the effect has the next reference."""
+    return record, _next_generation(record)
 
 
 def _only_the_key(guarded: GuardedActivity, values: Sequence[Any]) -> Sequence[Any] | None:

@@ -51,13 +51,19 @@ class Abandonment:
         seconds = await closed_for(self._client(), caller)
         if seconds is None or seconds < self._grace:
             return False
-        return None if await self._ended_in_good_order(record) else True
+        status = self._runtime.monitor.status
+        # The gap may have taken the commit that told it, and the gap's review stands for that.
+        may_know = status.gap_is_open and record.created_at < (status.gap_ended_at or 0)
+        return None if await self._ended_in_good_order(record, may_know=may_know) else True
 
-    async def _ended_in_good_order(self, record: Record) -> bool:
+    async def _ended_in_good_order(self, record: Record, *, may_know: bool = False) -> bool:
+        """The run that sent it counts only if it `may_know` of the effect."""
         run = await latest_run(self._client(), record.workflow_id) if record.workflow_id else None
         if run is None or run.status is not WorkflowExecutionStatus.COMPLETED:
             return False
-        return run.run_id not in await self._database.read(sweeping.runs_that_sent, record.id)
+        return may_know or run.run_id not in await self._database.read(
+            sweeping.runs_that_sent, record.id
+        )
 
     async def sweep(self) -> bool:
         """True if there is more to scan."""
