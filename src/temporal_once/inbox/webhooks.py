@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 from standardwebhooks import Webhook
 from standardwebhooks.webhooks import EmptyWebhookSecretError, WebhookVerificationError
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from temporal_once._bulkhead import Bulkhead, TooManyHungQueries
@@ -32,7 +32,7 @@ _SECONDS_FOR_A_FUNCTION = 20  # providers stop waiting after 10 to 30
 class _Webhook(NamedTuple):
     body: bytes
     headers: Headers
-    url: str
+    request: Request
 
 
 def standard_webhooks(secrets: Secrets) -> Verifier:
@@ -92,7 +92,7 @@ class WebhookReceiver:
             raise ConfigurationError(
                 "The receiver would believe anyone. Give secrets=, or a source with verify=."
             )
-        self._app = Starlette(
+        self._app = Router(
             routes=[Route("/{source:path}", self._receive, methods=["POST"])],
             lifespan=self._lifespan,
         )
@@ -101,7 +101,7 @@ class WebhookReceiver:
         await self._app(scope, receive, send)
 
     @asynccontextmanager
-    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+    async def _lifespan(self, _: object) -> AsyncIterator[None]:
         # A mounted app has no lifespan. Its inbox then opens at the first webhook.
         async with self._inbox:
             yield
@@ -133,7 +133,7 @@ class WebhookReceiver:
         if source and (reply := source.reply):
             return Response(reply.body, reply.status, media_type=reply.content_type)
         decisions = [{"id": r.id, "decision": r.decision, "reason": r.reason} for r in receipts]
-        return JSONResponse({"received": decisions})
+        return Response(msgspec.json.encode({"received": decisions}), media_type="application/json")
 
     async def _read_body(self, request: Request) -> bytes:
         body = bytearray()
@@ -147,9 +147,8 @@ class WebhookReceiver:
         standard = self._verifiers.get(name, self._for_any_source)
         if not (standard or (source and source.verify)):
             raise HTTPException(404, "This receiver does not take that source.")
-        webhook = _Webhook(
-            await self._read_body(request), dict(request.headers), _url(request, source)
-        )
+        headers = dict(reversed(request.headers.items()))  # of a repeated header, the first
+        webhook = _Webhook(await self._read_body(request), headers, request)
         if source and source.verify:
             await self._verify(source, source.verify, webhook)
         elif standard:
@@ -200,15 +199,15 @@ class WebhookReceiver:
     async def _call(self, source: Source, function: Callable[..., Any], webhook: _Webhook) -> Any:
         """It may call the provider, which must hold up no other webhook."""
         if takes_url(function):
-            function = partial(function, url=webhook.url)
+            function = partial(function, url=_url(webhook.request, source))
         return await self._bulkheads[source.name].call(
             function, webhook.body, webhook.headers, timeout=_SECONDS_FOR_A_FUNCTION
         )
 
 
-def _url(request: Request, source: Source | None) -> str:
+def _url(request: Request, source: Source) -> str:
     """As the provider spelt it. Starlette's own has the path decoded."""
-    if source and source.url:
+    if source.url:
         address = source.url.partition("?")[0]
     else:
         path = request.scope.get("raw_path") or request.scope["path"].encode()
