@@ -2,13 +2,13 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import URL, Column, ColumnElement, Connection, Engine, FromClause, Table
+from sqlalchemy import URL, Column, ColumnElement, Connection, Engine, FromClause, Select, Table
 from sqlalchemy.sql.expression import UpdateBase
 
 from temporal_once._rules.record import Change, Record
@@ -120,15 +120,16 @@ class Driver(ABC):
         """SQLAlchemy's `insert` for the dialect, which has the `on_conflict_` methods."""
 
     @abstractmethod
-    def execute_many(self, connection: Connection, bulk: Bulk, rows: Sequence[Any]) -> None: ...
+    def execute_many(self, connection: Connection, rows: Mapping[Bulk, Sequence[Any]]) -> None:
+        """In any order, so no statement may depend on another."""
 
     @abstractmethod
-    def among(self, column: ColumnElement[Any], values: Collection[Any]) -> ColumnElement[bool]:
-        """`IN`, with the values as one parameter: thousands would cost more than the statement."""
+    def among(self, column: ColumnElement[Any], array: ColumnElement[str]) -> ColumnElement[bool]:
+        """`IN`, with the values as one JSON array: thousands of parameters would cost more."""
 
     @abstractmethod
-    def reserve_numbers(self, connection: Connection, column: Column[Any], n: int) -> Sequence[int]:
-        """Values of a serial column, ascending, for rows that this transaction will insert."""
+    def new_numbers(self, column: Column[Any], array: ColumnElement[str]) -> Select[Any]:
+        """A serial column's value for each item of a JSON array, for this transaction to insert."""
 
     @abstractmethod
     def json_item(self, array: ColumnElement[str], position: int) -> ColumnElement[str]: ...

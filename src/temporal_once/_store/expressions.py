@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 from sqlalchemy import (
     ColumnElement,
     Connection,
     Double,
     Table,
+    literal,
     literal_column,
     null,
     select,
@@ -35,10 +37,14 @@ def sql_literal(value: int | str | None) -> ColumnElement[Any]:
     return literal_column(f"'{value}'" if isinstance(value, str) else str(value))
 
 
+def as_json(values: Iterable[Any]) -> str:
+    return msgspec.json.encode(list(values)).decode()
+
+
 def among(
     connection: Connection, column: ColumnElement[Any], values: Collection[Any]
 ) -> ColumnElement[bool]:
-    return driver_of(connection).among(column, values)
+    return driver_of(connection).among(column, literal(as_json(values)))
 
 
 def matching(table: Table, equal: Mapping[str, Any]) -> list[ColumnElement[bool]]:
@@ -65,4 +71,4 @@ def bulk_insert(table: Table, names: Iterable[str] = ()) -> Bulk:
 
 def execute_many(connection: Connection, bulk: Bulk, rows: Sequence[Sequence[Any]]) -> None:
     if rows:
-        driver_of(connection).execute_many(connection, bulk, rows)
+        driver_of(connection).execute_many(connection, {bulk: rows})

@@ -1,11 +1,12 @@
 """Changes a source's subjects: lock the source, read from it, and write back what changed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import Connection, exists, func, insert, select, text, update
+from sqlalchemy import Connection, Text, bindparam, cast, exists, func, insert, select, text, update
 
 from temporal_once._rules.notifications import Mark, Notification, Ruling
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest, Signature
@@ -16,29 +17,19 @@ from temporal_once._store.driver import Bulk, Columns, Driver, driver_of
 from temporal_once._store.expressions import (
     Now,
     among,
+    as_json,
     bulk_insert,
-    execute_many,
     insert_from,
     insert_if_absent,
+    sql_literal,
     types_of,
 )
 from temporal_once._store.subjects import decode_record, rules_of
-from temporal_once._store.tables import (
-    EXPIRED,
-    HAS_DATA,
-    deliveries,
-    digest_key,
-    findings,
-    marks,
-    sources,
-    store,
-    subjects,
-    watchers,
-)
+from temporal_once._store.tables import deliveries, digest_key, findings, marks, sources, subjects
 
 T = TypeVar("T")
 EXPIRY_BATCH = 500
-_HAS_DATA = text(HAS_DATA)  # word for word, or SQLite would not use the partial index
+_HAS_DATA = text(tables.HAS_DATA)  # word for word, or SQLite would not use the partial index
 
 
 def _upsert_subject(driver: Driver, new: Columns) -> Any:
@@ -52,6 +43,28 @@ def _upsert_subject(driver: Driver, new: Columns) -> Any:
 
 _SUBJECTS = Bulk(types_of(subjects), _upsert_subject)
 _MARKS, _DELIVERIES = bulk_insert(marks), bulk_insert(deliveries)
+_LOCK = (
+    select(sources.c.rules, Now(), select(tables.store.c.gap_ended_at).scalar_subquery())
+    .where(sources.c.name == bindparam("source"))
+    .with_for_update()
+)
+
+
+@cache
+def _reading(driver: Driver) -> Any:
+    """All that decisions need, in one round trip. Each row is its kind, a name and three texts."""
+    numbers = driver.new_numbers(deliveries.c.number, bindparam("numbers")).subquery().c[0]
+    parts = [select(sql_literal("number"), *[cast(numbers, Text)] * 4)]
+    for table, names, name, *fields in (
+        (marks, "marks", "name", *Mark._fields),
+        (subjects, "subjects", "subject", "head", "namespace", "workflow_id"),
+        (tables.watchers, "subjects", "subject", "told", "namespace", "workflow_id"),
+    ):
+        texts = (cast(table.c[field], Text) for field in fields)
+        part = select(sql_literal(table.name), table.c[name], *texts)
+        is_named = driver.among(table.c[name], bindparam(names))
+        parts.append(part.where(table.c.source == bindparam("source"), is_named))
+    return parts[0].union_all(*parts[1:])
 
 
 def declare(connection: Connection, declared: Mapping[str, SourceRules]) -> None:
@@ -101,10 +114,10 @@ class LockedSource:
     def __init__(self, connection: Connection, name: str) -> None:
         self.connection = connection
         self.name = name
-        while (rules := rules_of(connection, name, lock=True)) is None:
+        while not (locked := connection.execute(_LOCK, {"source": name}).first()):
             connection.execute(insert_if_absent(connection, sources), {"name": name, "rules": "{}"})
-        self.rules = rules
-        self.now, gap_ended_at = connection.execute(select(Now(), store.c.gap_ended_at)).one()
+        rules, self.now, gap_ended_at = locked
+        self.rules = msgspec.json.decode(rules, type=SourceRules)
         # Workflows remember sequences that a gap took, and would drop the changes up to them.
         self._least_sequence = int(1000 * (gap_ended_at or 0))
         self.records: dict[str, SubjectRecord] = {}
@@ -112,41 +125,42 @@ class LockedSource:
         self.data: dict[str, bytes] = {}  # for subjects whose data changes
         self.workflows: dict[str, tuple[str, str]] = {}  # the namespace and id that each maps to
         self._stored_records: dict[str, tuple[str | None, int]] = {}
-        self._stored_marks: set[str] = set()
+        self._old_marks: set[str] = set()
+        self._watchers: set[tuple[str, str, str]] = set()  # subject, namespace and workflow id
         self._deliveries: list[tuple[Any, ...]] = []
         self._notes: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         self._reviews: defaultdict[tuple[str, ReviewKind], list[ReviewRequest]] = defaultdict(list)
 
-    def load_marks(self, names: Collection[str]) -> None:
-        query = select(*marks.c["name", *Mark._fields]).where(
-            marks.c.source == self.name, among(self.connection, marks.c.name, names)
-        )
-        self.marks = {name: Mark(*rest) for name, *rest in self.connection.execute(query).all()}
-        self._stored_marks = set(self.marks)
-
-    def load_records(self, names: Collection[str]) -> None:
-        query = select(*subjects.c["subject", "head", "namespace", "workflow_id"]).where(
-            subjects.c.source == self.name, among(self.connection, subjects.c.subject, names)
-        )
-        stored = {}
-        for subject, head, namespace, workflow_id in self.connection.execute(query).all():
-            stored[subject] = head
-            if workflow_id is not None:
-                self.workflows[subject] = namespace, workflow_id
+    def load(self, names: Collection[str], marked: Iterable[str] = (), new: int = 0) -> list[int]:
+        """Read these subjects and marks. Returns numbers for `new` deliveries, ascending."""
+        lists = {"subjects": names, "marks": marked, "numbers": range(new)}
+        wanted = {"source": self.name} | {key: as_json(each) for key, each in lists.items()}
+        reading, stored, numbers = _reading(driver_of(self.connection)), {}, []
+        for kind, name, *fields in self.connection.execute(reading, wanted).all():
+            match kind, *fields:
+                case "number", *_:
+                    numbers.append(int(name))
+                case marks.name, digest, delivery, subject:
+                    self.marks[name] = Mark(digest, int(delivery), subject)
+                    self._old_marks.add(name)
+                case tables.watchers.name, _, namespace, workflow_id:
+                    self._watchers.add((name, namespace, workflow_id))
+                case subjects.name, head, namespace, workflow_id:
+                    stored[name] = head
+                    if workflow_id is not None:
+                        self.workflows[name] = namespace, workflow_id
         for subject in names:
             head = stored.get(subject)
             record = self.records[subject] = decode_record(head) if head else SubjectRecord(subject)
             record.sequence = max(record.sequence, self._least_sequence)
             self._stored_records[subject] = head, record.sequence
+        if others := {mark.subject for mark in self.marks.values()} - self.records.keys():
+            self.load(others)  # an id came again for another subject
+        return sorted(numbers)
 
     def record(self, subject: str) -> SubjectRecord:
-        self.load_records([subject])
+        self.load([subject])
         return self.records[subject]
-
-    def reserve_delivery_numbers(self, count: int) -> Sequence[int]:
-        return driver_of(self.connection).reserve_numbers(
-            self.connection, deliveries.c.number, count
-        )
 
     def log(self, number: int, event: Notification, ruling: Ruling, data: bytes) -> None:
         content = event.id, event.subject, _version_text(event.version), event.state
@@ -214,12 +228,12 @@ class LockedSource:
             batch = old.where(~is_awaiting, *conditions).order_by(table.c.at).limit(EXPIRY_BATCH)
             if numbers := self.connection.scalars(batch).all():
                 chosen = among(self.connection, table.c.number, numbers)
-                self.connection.execute(update(table).where(chosen).values(data=EXPIRED))
+                self.connection.execute(update(table).where(chosen).values(data=tables.EXPIRED))
             count += len(numbers)
         return count > 0
 
     def save(self) -> None:
-        connection, rows, announced = self.connection, [], []
+        connection, rows, changed = self.connection, [], set()
         for subject, record in self.records.items():
             stored, sequence = self._stored_records[subject]
             head = msgspec.json.encode(record).decode()
@@ -228,17 +242,22 @@ class LockedSource:
                 row = self.name, subject, head, record.awaiting_verification, record.ask_at
                 rows.append((*row, *workflow, self.data.get(subject)))
             if record.sequence != sequence:
-                announced.append(subject)
-        new_marks = sorted(self.marks.keys() - self._stored_marks)
-        execute_many(connection, _DELIVERIES, self._deliveries)
-        execute_many(connection, _SUBJECTS, rows)
-        execute_many(connection, _MARKS, [(self.name, n, *self.marks[n]) for n in new_marks])
+                changed.add(subject)
+        audience = self._watchers | {(name, *to) for name, to in self.workflows.items()}
+        writes: dict[Bulk, list[Any]] = {
+            _DELIVERIES: self._deliveries,
+            _SUBJECTS: rows,
+            _MARKS: [(self.name, n, *m) for n, m in self.marks.items() if n not in self._old_marks],
+            outbox.MESSAGES: [
+                (*to, self.name, False, self.now, self.now) for to in audience if to[0] in changed
+            ],
+        }
+        if writes := {bulk: its_rows for bulk, its_rows in writes.items() if its_rows}:
+            driver_of(connection).execute_many(connection, writes)
         for (subject, kind), requests in self._reviews.items():
             about = {"source": self.name, "subject": subject}
             evidence = {"deliveries": sorted({n for each in requests for n in each.deliveries})}
             reviews.open_review(connection, about, kind.value, requests[0].summary, evidence)
-        if announced:
-            outbox.announce(connection, self.name, self._audience(announced), self.now)
         if self._notes:
             named = list(operations.by_reference(connection, self._notes))
             notes = [(row, detail) for id, row in named for detail in self._notes[id]]
@@ -246,13 +265,6 @@ class LockedSource:
                 connection, [operations.note_row(r, "notified", d) for r, d in notes]
             )
             operations.check_soon(connection, {row.id for _, row in named})
-
-    def _audience(self, changed: list[str]) -> set[tuple[str, str, str]]:
-        watching = select(*watchers.c["subject", "namespace", "workflow_id"]).where(
-            watchers.c.source == self.name, among(self.connection, watchers.c.subject, changed)
-        )
-        mapped = {(name, *self.workflows[name]) for name in changed if name in self.workflows}
-        return mapped | {(a, b, c) for a, b, c in self.connection.execute(watching)}
 
 
 def _version_text(version: int | None) -> str | None:

@@ -4,17 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Text,
-    cast,
-    delete,
-    exists,
-    insert,
-    select,
-    update,
-)
+from sqlalchemy import ColumnElement, Connection, Text, cast, delete, exists, insert, select, update
 
 from temporal_once._store.driver import Bulk, Columns, Driver
 from temporal_once._store.expressions import Now, bulk_insert, execute_many, insert_from, types_of
@@ -52,7 +42,7 @@ def _advance(driver: Driver, new: Columns) -> Any:
 
 
 _CURSORS = Bulk(types_of(watchers, Cursor._fields), _advance)
-_MESSAGES = bulk_insert(
+MESSAGES = bulk_insert(
     outbox, ("topic", "namespace", "workflow_id", "source", "bounced", "created_at", "due_at")
 )
 
@@ -67,13 +57,6 @@ def wake(connection: Connection, operations: Sequence[str]) -> None:
     columns = ["namespace", "workflow_id", "topic", "created_at", "due_at"]
     connection.execute(insert(outbox).from_select(columns, rows))
     connection.execute(delete(waiters).where(waiting))
-
-
-def announce(
-    connection: Connection, source: str, to: Iterable[tuple[str, str, str]], now: float
-) -> None:
-    """Queue word of a change for each subject, namespace and workflow."""
-    execute_many(connection, _MESSAGES, [(*each, source, False, now, now) for each in to])
 
 
 def _waiting(namespace: str, undelivered_from: str | None) -> ColumnElement[bool]:
@@ -155,12 +138,8 @@ def advance(connection: Connection, cursors: Iterable[Cursor]) -> None:
 
 def told(connection: Connection, namespace: str, message: Message) -> int | None:
     """The last sequence that the message's workflow got, if it is known to have existed."""
-    query = select(watchers.c.told).where(
-        watchers.c.source == message.source,
-        watchers.c.subject == message.topic,
-        watchers.c.namespace == namespace,
-        watchers.c.workflow_id == message.workflow_id,
-    )
+    about = {"source": message.source, "subject": message.topic, "workflow_id": message.workflow_id}
+    query = select(watchers.c.told).filter_by(**about, namespace=namespace)
     sequence: int | None = connection.scalar(query)
     return sequence
 

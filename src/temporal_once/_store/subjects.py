@@ -15,10 +15,9 @@ from temporal_once._store.views import Finding, LogEntry, Subject
 decode_record = msgspec.json.Decoder(SubjectRecord).decode
 
 
-def rules_of(connection: Connection, source: str, *, lock: bool = False) -> SourceRules | None:
+def rules_of(connection: Connection, source: str) -> SourceRules | None:
     """As last declared. None if the store has never heard of the source."""
-    query = select(sources.c.rules).where(sources.c.name == source)
-    rules = connection.scalar(query.with_for_update() if lock else query)
+    rules = connection.scalar(select(sources.c.rules).where(sources.c.name == source))
     return None if rules is None else msgspec.json.decode(rules, type=SourceRules)
 
 

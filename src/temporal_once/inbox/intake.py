@@ -169,13 +169,15 @@ class Intake:
         folds: Mapping[tuple[str, str], Folded],
         locked: Mapping[str, LockedSource],
     ) -> list[Receipt]:
+        numbers: list[int] = []
         for source in locked.values():
-            self._load(source, [item.event for item in batch if item.source == source.name])
+            events = [item.event for item in batch if item.source == source.name]
+            numbers += self._load(source, events, len(batch) - len(numbers))
         for (name, subject), folded in folds.items():
             if locked[name].records[subject].sequence != folded.sequence:
                 raise _Overtaken
         receipts = []
-        for number, item in zip(source.reserve_delivery_numbers(len(batch)), batch, strict=True):
+        for number, item in zip(numbers, batch, strict=True):
             source, event = locked[item.source], item.event
             ruling = receive(source.rules, source.records, source.marks, event, number, source.now)
             source.log(number, event, ruling, item.serialized)
@@ -192,7 +194,9 @@ class Intake:
             )
         return receipts
 
-    def _load(self, source: LockedSource, events: Sequence[Notification]) -> None:
+    def _load(
+        self, source: LockedSource, events: Sequence[Notification], numbers: int
+    ) -> list[int]:
         if declared := self._sources.get(source.name):
             source.rules = declared.rules
         elif source.rules.deltas or source.rules.own_versions:
@@ -201,9 +205,8 @@ class Intake:
                 "your code. Pass its declaration: sources= in Python, --sources on the "
                 "command line."
             )
-        source.load_marks([mark for event in events for mark in mark_names(event)])
-        named = {event.subject for event in events}
-        source.load_records(named | {mark.subject for mark in source.marks.values()})
+        marks = [mark for event in events for mark in mark_names(event)]
+        return source.load({event.subject for event in events}, marks, numbers)
 
 
 def _size(call: list[Prepared]) -> int:

@@ -42,7 +42,7 @@ class SubjectVerifier:
         """Subjects to query now. Each falls due again unless an answer settles it."""
 
         def take(locked: LockedSource) -> list[str]:
-            locked.load_records(due_for_query(locked.connection, source, limit))
+            locked.load(due_for_query(locked.connection, source, limit))
             records = locked.records.values()
             locked.request_reviews(
                 [subjects.schedule_query(record, locked.now) for record in records]

@@ -2,12 +2,11 @@
 
 import asyncio
 import socket
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-import msgspec
 from sqlalchemy import (
     JSON,
     URL,
@@ -17,13 +16,13 @@ from sqlalchemy import (
     Engine,
     FromClause,
     Integer,
+    Select,
     Table,
     Text,
     any_,
     cast,
     create_engine,
     func,
-    literal,
     literal_column,
     select,
     text,
@@ -35,7 +34,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from temporal_once._extras import requiring
 from temporal_once._rules.record import Change
 from temporal_once._store.driver import Bulk, Driver, FastPath, Fault, Host
-from temporal_once._store.expressions import sql_literal
+from temporal_once._store.expressions import as_json, sql_literal
 from temporal_once._store.postgres import statements
 from temporal_once._store.postgres.statements import LIMITS, REPLICATION_WAIT, STANDBY, UNREPLICATED
 from temporal_once.errors import ConfigurationError
@@ -171,19 +170,19 @@ class Postgres(Driver):
     def insert(self, table: Table) -> Any:
         return postgresql.insert(table)
 
-    def execute_many(self, connection: Connection, bulk: Bulk, rows: Sequence[Any]) -> None:
-        connection.execute(_built(self, bulk), {"rows": msgspec.json.encode(rows).decode()})
+    def execute_many(self, connection: Connection, rows: Mapping[Bulk, Sequence[Any]]) -> None:
+        batches = {f"rows_{n}": as_json(each) for n, each in enumerate(rows.values())}
+        connection.execute(_built(self, *rows), batches)
 
-    def among(self, column: ColumnElement[Any], values: Collection[Any]) -> ColumnElement[bool]:
+    def among(self, column: ColumnElement[Any], array: ColumnElement[str]) -> ColumnElement[bool]:
         # An array, not a join: without statistics, the planner would scan a young table to hash it.
-        listed = cast(cast(literal(msgspec.json.encode(list(values)).decode()), Text), JSON)
-        item = cast(func.json_array_elements_text(listed), column.type)
+        item = cast(func.json_array_elements_text(cast(cast(array, Text), JSON)), column.type)
         return column == any_(func.array(select(item).scalar_subquery()))
 
-    def reserve_numbers(self, connection: Connection, column: Column[Any], n: int) -> Sequence[int]:
+    def new_numbers(self, column: Column[Any], array: ColumnElement[str]) -> Select[Any]:
         sequence = select(func.pg_get_serial_sequence(column.table.name, column.name))
         numbers = select(func.nextval(cast(sequence.scalar_subquery(), postgresql.REGCLASS)))
-        return sorted(connection.scalars(numbers.select_from(func.generate_series(1, n))))
+        return numbers.select_from(func.json_array_elements(cast(cast(array, Text), JSON)))
 
     def json_item(self, array: ColumnElement[str], position: int) -> ColumnElement[str]:
         # PostgreSQL refuses JSON with an escaped NUL anywhere in it, as in an activity's id.
@@ -209,8 +208,12 @@ class Postgres(Driver):
 
 
 @cache
-def _built(driver: Driver, bulk: Bulk) -> Any:
-    return bulk.build(driver, statements.json_rows(bulk.columns))
+def _built(driver: Driver, *bulks: Bulk) -> Any:
+    first, *others = (
+        bulk.build(driver, statements.json_rows(bulk.columns, f"rows_{n}"))
+        for n, bulk in enumerate(bulks)
+    )
+    return first.add_cte(*(other.cte() for other in others))
 
 
 def _milliseconds(seconds: float) -> str:

@@ -57,9 +57,9 @@ def _now(*_: Any, **__: Any) -> str:
     return "date_part('epoch', statement_timestamp())"
 
 
-def json_rows(columns: Mapping[str, Any]) -> Columns:
-    """A batch as a table. As the one JSON parameter `rows`, it costs Python next to nothing."""
-    batch = cast(cast(bindparam("rows"), Text), postgresql.JSONB)
+def json_rows(columns: Mapping[str, Any], parameter: str = "rows") -> Columns:
+    """A batch as a table. As one JSON parameter, it costs Python next to nothing."""
+    batch = cast(cast(bindparam(parameter), Text), postgresql.JSONB)
     row = func.jsonb_array_elements(batch).table_valued("value").c.value
 
     def field(position: int, kind: Any) -> ColumnElement[Any]:
@@ -68,7 +68,7 @@ def json_rows(columns: Mapping[str, Any]) -> Columns:
         return func.decode(value, sql_literal("base64")) if is_binary else cast(value, kind)
 
     fields = (field(n, kind).label(name) for n, (name, kind) in enumerate(columns.items()))
-    return dict(select(*fields).subquery("batch").c.items())
+    return dict(select(*fields).subquery(f"batch_of_{parameter}").c.items())
 
 
 def _compiled(statement: Any) -> str:

@@ -2,12 +2,11 @@
 
 import os
 import sqlite3
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from sqlalchemy import (
     URL,
     Column,
@@ -16,6 +15,7 @@ from sqlalchemy import (
     Engine,
     FromClause,
     Integer,
+    Select,
     Table,
     Text,
     cast,
@@ -104,16 +104,16 @@ class Sqlite(Driver):
     def insert(self, table: Table) -> Any:
         return sqlite.insert(table)
 
-    def execute_many(self, connection: Connection, bulk: Bulk, rows: Sequence[Any]) -> None:
-        connection.connection.cursor().executemany(_built(self, bulk), rows)
+    def execute_many(self, connection: Connection, rows: Mapping[Bulk, Sequence[Any]]) -> None:
+        for bulk, its_rows in rows.items():
+            connection.connection.cursor().executemany(_built(self, bulk), its_rows)
 
-    def among(self, column: ColumnElement[Any], values: Collection[Any]) -> ColumnElement[bool]:
-        listed = func.json_each(msgspec.json.encode(list(values)).decode())
-        return column.in_(select(listed.table_valued("value").c.value))
+    def among(self, column: ColumnElement[Any], array: ColumnElement[str]) -> ColumnElement[bool]:
+        return column.in_(select(func.json_each(array).table_valued("value").c.value))
 
-    def reserve_numbers(self, connection: Connection, column: Column[Any], n: int) -> Sequence[int]:
-        last = connection.scalar(select(func.max(column))) or 0
-        return range(last + 1, last + n + 1)
+    def new_numbers(self, column: Column[Any], array: ColumnElement[str]) -> Select[Any]:
+        last = func.coalesce(select(func.max(column)).scalar_subquery(), 0)
+        return select(last + 1 + func.json_each(array).table_valued("key").c.key)
 
     def json_item(self, array: ColumnElement[str], position: int) -> ColumnElement[str]:
         return func.json_extract(array, sql_literal(f"$[{position}]"), type_=Text)
