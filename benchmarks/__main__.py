@@ -16,7 +16,7 @@ import click
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 
-from benchmarks import loads, operator, storage, store, through_temporal, transactional
+from benchmarks import loads, operator, storage, store, through_temporal, transactional, webhooks
 from storefront.stack import temporal_server
 from tests.support.postgres import Cluster
 
@@ -29,9 +29,11 @@ AT_LEAST = {
     "mixed_64": 10,
     "end_to_end": 0.9,
     "transactional_8": 2.5,
+    "webhooks_64": 2,
+    "webhooks_1": 2,
 }
 AT_MOST = {"bytes_per_operation": 1000, "search_growth": 2}
-WITH_TARGETS = ("peers", "temporal", "transactional", "storage", "search")
+WITH_TARGETS = ("peers", "temporal", "transactional", "webhooks", "storage", "search")
 OTHER_PARTS = ("others", "distance", "recovery", "loads", "large")
 
 
@@ -64,6 +66,7 @@ async def measure(
         "peers": lambda: store.against_the_peer(databases, rounds),
         "temporal": lambda: through_temporal.throughput(databases, rounds),
         "transactional": lambda: transactional.against_the_first_release(postgres, rounds),
+        "webhooks": lambda: webhooks.against_the_first_release(postgres, rounds),
         "storage": lambda: storage.footprint(postgres, int(100_000 * scale)),
         "search": lambda: operator.search_growth(postgres, int(5_000_000 * scale)),
         "others": lambda: store.against_others(postgres, rounds),

@@ -1,9 +1,7 @@
 """Measures the inbox on SQLite and on a throwaway PostgreSQL: `python -m benchmarks.inbox`."""
 
 import asyncio
-import base64
 import json
-import multiprocessing
 import os
 import random
 import statistics
@@ -11,23 +9,20 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections.abc import Callable
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import click
 import httpx
 import uvicorn
-from standardwebhooks import Webhook
 from temporalio import workflow
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
+from benchmarks.webhooks import SECRET, an_event, signed, traffic
 from storefront.stack import free_port, temporal_server
 from temporal_once import OncePlugin
 from temporal_once.inbox import Inbox, Source, WebhookReceiver
@@ -35,33 +30,8 @@ from temporal_once.workflow import watch
 from tests.support.postgres import Cluster
 from tests.support.waiting import eventually
 
-Fields = dict[str, Any]
 BATCH = 1_000
 HISTORY = 10_000
-STATES = ("created", "processing", "paid", "shipped", "delivered")
-
-
-def an_event(chance: random.Random, subject: str, version: int) -> Fields:
-    return {
-        "source": "shop",
-        "id": f"evt_{chance.getrandbits(96):024x}",
-        "subject": subject,
-        "version": version,
-        "state": STATES[version % len(STATES)],
-        "data": {"amount": chance.randrange(100_000), "currency": "EUR"},
-    }
-
-
-def traffic() -> Iterator[Fields]:
-    """Five versions of each subject, shuffled in blocks; 10% are repeats and 0.5% conflicts."""
-    chance = random.Random(1)
-    while True:
-        subjects = [f"order_{chance.getrandbits(64):016x}" for _ in range(2_000)]
-        block = [an_event(chance, subject, n) for subject in subjects for n in range(len(STATES))]
-        conflicts = [an_event(chance, e["subject"], e["version"]) for e in chance.sample(block, 56)]
-        block += chance.sample(block, 1_117) + conflicts
-        chance.shuffle(block)
-        yield from block
 
 
 def ingest(url: str, events: int, folder: Path) -> str:
@@ -120,59 +90,6 @@ class Waits:
         )
 
 
-def signed(secret: str, event: Fields) -> tuple[str, dict[str, str]]:
-    body, now = json.dumps(event), datetime.now(UTC)
-    return body, {
-        "webhook-id": event["id"],
-        "webhook-timestamp": str(int(now.timestamp())),
-        "webhook-signature": Webhook(secret).sign(event["id"], now, body),
-    }
-
-
-def _receive(url: str, secret: str, port: int) -> None:
-    uvicorn.run(WebhookReceiver(Inbox(url), secrets=secret), port=port, log_level="warning")
-
-
-async def flood(url: str, webhooks: int, senders: int) -> str:
-    """Signed webhooks of one event each, to a receiver in a process of its own."""
-    secret, port = base64.b64encode(os.urandom(32)).decode(), free_port()
-    receiver = multiprocessing.get_context("spawn").Process(
-        target=_receive, args=(url, secret, port)
-    )
-    # Written out beforehand: an HTTP client would be slower than the receiver.
-    requests = []
-    for event in islice(traffic(), webhooks):
-        body, headers = signed(secret, event)
-        headers |= {"host": "localhost", "content-length": str(len(body))}
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        requests.append(f"POST /shop HTTP/1.1\r\n{lines}\r\n{body}".encode())
-
-    async def connect() -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
-        with suppress(ConnectionError):
-            return await asyncio.open_connection("127.0.0.1", port)
-        return None
-
-    async def send(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        while requests:
-            writer.write(requests.pop())
-            head = await reader.readuntil(b"\r\n\r\n")
-            assert head.startswith(b"HTTP/1.1 200"), head
-            await reader.readuntil(b"]}")
-        writer.close()
-
-    receiver.start()
-    try:
-        connections = [await eventually(connect) for _ in range(senders)]
-        began = time.perf_counter()
-        await asyncio.gather(*(send(*connection) for connection in connections))
-        seconds = time.perf_counter() - began
-    finally:
-        receiver.kill()
-    async with Inbox(url) as inbox:
-        assert sum((await inbox.counts()).values()) == webhooks
-    return f"{webhooks / seconds:,.0f}/s"
-
-
 async def wake_up(url: str, samples: int) -> str:
     async with temporal_server() as address:
         return await _wake_up(await Client.connect(address), url, samples)
@@ -180,9 +97,9 @@ async def wake_up(url: str, samples: int) -> str:
 
 async def _wake_up(client: Client, url: str, samples: int) -> str:
     """From sending a signed webhook over HTTP to the workflow's code going on, in one process."""
-    secret, port = base64.b64encode(os.urandom(32)).decode(), free_port()
+    port = free_port()
     sources, chance, timings = [Source("shop", workflow=str)], random.Random(3), []
-    receiver = WebhookReceiver(Inbox(url, sources=sources, client=client), secrets=secret)
+    receiver = WebhookReceiver(Inbox(url, sources=sources, client=client), secrets=SECRET)
     web = uvicorn.Server(uvicorn.Config(receiver, port=port, log_level="warning"))
     worker = Worker(
         client,
@@ -199,7 +116,7 @@ async def _wake_up(client: Client, url: str, samples: int) -> str:
             woken[subject] = asyncio.get_running_loop().create_future()
             handle = await client.start_workflow(Waits.run, subject, id=subject, task_queue="inbox")
             await eventually(partial(watching.__contains__, subject))
-            body, headers = signed(secret, an_event(chance, subject, 4))
+            body, headers = signed(an_event(chance, subject, 4))
             began = time.perf_counter()
             reply = await http.post(f"http://127.0.0.1:{port}/shop", content=body, headers=headers)
             reply.raise_for_status()
@@ -225,9 +142,6 @@ def main(events: int, samples: int) -> None:
             for size in (events // 10, events):
                 print(f"{name}, a file of {size:,}: {ingest(new_database(), size, Path(scratch))}")
             print(f"{name}, one event: {asyncio.run(long_history(new_database()))}")
-            for senders, webhooks in ((1, 2_000), (64, 20_000)):
-                speed = asyncio.run(flood(new_database(), webhooks, senders))
-                print(f"{name}, webhooks over HTTP, {senders} at a time: {speed}")
             print(f"{name}, webhook to workflow: {asyncio.run(wake_up(new_database(), samples))}")
 
 
