@@ -107,6 +107,7 @@ class Deployment:
         self.shop = shop
         self.sandbox = sandbox
         self.guarded = guarded
+        self.program = ["worker.py"] if guarded else ["-m", "storefront.unguarded"]
         self.workers: list[Process] = []
         self.receiver: Process | None = None
         self._numbers = itertools.count(1)
@@ -122,9 +123,8 @@ class Deployment:
         return isolated(self.folder) | self.variables
 
     async def start_worker(self) -> Process:
-        program = ["worker.py"] if self.guarded else ["-m", "storefront.unguarded"]
         log = self.folder / f"worker-{next(self._numbers)}.log"
-        worker = await Process.start(log, self.environment, *program)
+        worker = await Process.start(log, self.environment, *self.program)
         self.workers.append(worker)
         await worker.line_with("Fulfilling orders")
         return worker

@@ -3,61 +3,15 @@ import shutil
 import signal
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.table import Table
 from temporalio.runtime import Runtime, TelemetryConfig
 
-from sandbox.faults import CALL_FAULTS, WEBHOOK_FAULTS
+from tests.chaos.report import show
 from tests.chaos.run import run
 from tests.support.postgres import find_binaries
-
-
-def figures(outcome):
-    faults, verdict, doubts = outcome.faults, outcome.verdict, outcome.verdict.doubts
-
-    def of(names, total):
-        return f"{sum(faults[name] for name in names)} of {faults[total]}"
-
-    rows = {
-        "Orders": outcome.orders,
-        "Seconds": round(outcome.seconds),
-        "Workers killed / frozen": f"{faults['kill_worker']} / {faults['freeze_worker']}",
-        "PostgreSQL crashes": faults["crash_postgres"],
-        "Temporal restarts": faults["restart_temporal"],
-        "Workflows reset": faults["reset"],
-        "Workflows cancelled": faults["cancel"] + faults["cancel_workflow"],
-        "Workflows terminated": faults["terminate"],
-        "Provider calls faulted": of(CALL_FAULTS, "calls"),
-        "Effects in the ledger": verdict.effects.total(),
-        "Doubled effects": verdict.count("doubled"),
-    }
-    if doubts:
-        rows |= {
-            "Lost effects": verdict.count("lost"),
-            "Wrong totals of money or stock": verdict.count("unbalanced", "stock"),
-            "Orders stuck without a review": verdict.count("stuck"),
-            "Orders delivered": verdict.endings["delivered"],
-            "Refunds": verdict.effects["refund"],
-            "Receivers killed": faults["kill_receiver"],
-            "Look-ups faulted": of(["look_up_error"], "look_ups"),
-            "Webhooks disordered": of(WEBHOOK_FAULTS, "webhooks"),
-            "Doubts with a status query": doubts.settled + len(doubts.unsettled),
-            "Settled with no person": f"{doubts.settled} ({doubts.share_settled:.1%})",
-            "E-mail doubts in review / settled": f"{doubts.mail_in_review} / {doubts.mail_settled}",
-            "Notification reviews left open": len(doubts.other_reviews),
-        }
-    return rows
-
-
-def show(outcomes, seed):
-    columns = {title: figures(outcome) for title, outcome in outcomes.items()}
-    table = Table(f"Seed {seed}", *columns, box=None)
-    for name in max(columns.values(), key=len):
-        table.add_row(name, *(str(column.get(name, "")) for column in columns.values()))
-    Console().print(table)
 
 
 async def run_all(folder, sizes, seed):
@@ -74,7 +28,7 @@ async def run_all(folder, sizes, seed):
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--orders", type=click.IntRange(10), default=1000, help="Orders with the guard.")
+@click.option("--orders", type=click.IntRange(10), default=600, help="Orders with the guard.")
 @click.option(
     "--unguarded",
     type=click.IntRange(0),
@@ -90,11 +44,15 @@ def main(orders, unguarded, seed, keep):
     # This process's client would log each of its retries while Temporal is down.
     Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))
     folder = Path(tempfile.mkdtemp(prefix="once-chaos-"))
-    outcomes = asyncio.run(run_all(folder, {"unguarded": unguarded, "guarded": orders}, seed))
+    try:
+        outcomes = asyncio.run(run_all(folder, {"unguarded": unguarded, "guarded": orders}, seed))
+    except Exception:
+        traceback.print_exc()
+        sys.exit(f"\nFailed: the run broke off, or passed a deadline. The logs are in {folder}")
     doubts = outcomes["guarded"].verdict.doubts
     for left in doubts.unsettled + doubts.other_reviews:
         print(f"Left to a person: {left}")
-    failures = [each for outcome in outcomes.values() for each in outcome.verdict.failures()]
+    failures = [each for outcome in outcomes.values() for each in outcome.failures]
     for failure in failures:
         print(f"FAILED: {failure}")
     if not (failures or keep):

@@ -1,12 +1,15 @@
 """Faults in the processes and servers, one after another."""
 
 import asyncio
-import contextlib
 import random
 import signal
 from collections import Counter
 
-from storefront.stack import free_port, temporal_server
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+
+from tests.chaos import releases
+from tests.support.waiting import eventually
 
 LEASE = 6
 # A freeze of up to a lease lets leases run out and stays within the guarantee, provided that they
@@ -15,71 +18,76 @@ LEASE = 6
 LONGEST_FREEZE = LEASE
 CALM = (3, 7)
 OUTAGE = (1, 4)
-
-
-class TemporalServer:
-    """A dev server that comes back on its port, with its database file."""
-
-    def __init__(self, folder):
-        self._options = {
-            "port": free_port(),
-            "dev_server_database_filename": str(folder / "temporal.db"),
-            # Commits survive the server's kill without waiting for the disk, which is not killed.
-            "dev_server_extra_args": [
-                "--sqlite-pragma=journal_mode=wal",
-                "--sqlite-pragma=synchronous=normal",
-            ],
-        }
-        self._running = contextlib.AsyncExitStack()
-
-    async def start(self):
-        return await self._running.enter_async_context(temporal_server(**self._options))
-
-    async def stop(self):
-        await self._running.aclose()
+REPLICA_LAG = (2, 4)
+FAULT_DEADLINE = 180
 
 
 class Havoc:
-    def __init__(self, deployment, postgres, temporal, seed):
+    """`postgres` is None for the shop without the guard, which has no store and no receiver."""
+
+    def __init__(self, deployment, customers, postgres, temporal, seed):
         self._deployment = deployment
+        self._customers = customers
         self._postgres = postgres
         self._temporal = temporal
         self._dice = random.Random(f"havoc {seed}")
-        self._killed = []
+        self._ended = []
         self.done = Counter()
 
-    async def wreak(self, is_over):
-        """Every fault happens once. Then they go on until `is_over()`."""
-        faults = [self.kill_worker, self.freeze_worker] * 2
-        faults += [self.crash_postgres, self.restart_temporal, self.kill_receiver]
-        while True:
-            for fault in self._dice.sample(faults, len(faults)):
-                await asyncio.sleep(self._dice.uniform(*CALM))
-                if is_over() and len(self.done) == len(set(faults)):
-                    return
-                await fault()
-                self.done[fault.__name__] += 1
+    async def wreak(self, progress):
+        """Every fault happens. They go on until `progress()`, the share of orders placed, is 1."""
+        recurring = [self.kill_worker, self.freeze_worker] * 2 + [self.restart_temporal]
+        once = []
+        if self._postgres:
+            recurring += [self.crash_postgres, self.silence_connections, self.kill_receiver]
+            # Nobody closes the failover's review, so every later send asks the provider first.
+            once = [(0.3, self.deploy_a_changed_model), (0.8, self.fail_over)]
+        # Most faults halt the shop, so a long run has more calm between them.
+        turns, stretch = [], min(max(len(self._customers.stories) / 1000, 1), 3)
+        while progress() < 1 or once or any(not self.done[f.__name__] for f in recurring):
+            await asyncio.sleep(self._dice.uniform(*CALM) * stretch)
+            turns = turns or self._dice.sample(recurring, len(recurring))
+            fault = once.pop(0)[1] if once and once[0][0] <= progress() else turns.pop()
+            try:
+                await asyncio.wait_for(fault(), FAULT_DEADLINE)
+            except TimeoutError:
+                raise TimeoutError(f"{fault.__name__} did not end in time") from None
+            self.done[fault.__name__] += 1
 
     @property
     def died_unprovoked(self):
         processes = filter(None, [*self._deployment.workers, self._deployment.receiver])
         ended = [each for each in processes if each.process.returncode is not None]
-        return [each.log.name for each in ended if each not in self._killed]
+        return [each.log.name for each in ended if each not in self._ended]
 
     async def kill_worker(self):
-        await self._kill(self._a_worker())
-        await self._deployment.start_worker()
+        await self._kill(self._dice.choice(self._workers))
+        await self._start_worker()
 
     async def freeze_worker(self):
-        worker = self._a_worker()
+        worker = self._dice.choice(self._workers)
         worker.signal(signal.SIGSTOP)
         await asyncio.sleep(self._dice.uniform(LONGEST_FREEZE / 2, LONGEST_FREEZE))
         worker.signal(signal.SIGCONT)
 
     async def crash_postgres(self):
-        await asyncio.to_thread(self._postgres.crash)
+        await asyncio.to_thread(self._postgres.primary.crash)
         await asyncio.sleep(self._dice.uniform(*OUTAGE))
-        await asyncio.to_thread(self._postgres.start)
+        await asyncio.to_thread(self._postgres.primary.start)
+
+    async def silence_connections(self):
+        """They stay open and silent for good."""
+        self._postgres.proxy.silence()
+        await asyncio.sleep(LEASE / 2)  # the store's deadline: until then this is an outage
+
+    async def fail_over(self):
+        await self._postgres.fail_over(self._dice.uniform(*REPLICA_LAG))
+
+    async def deploy_a_changed_model(self):
+        """Some captures stay in doubt until a release is out that cannot read their requests."""
+        async with self._customers.captures_in_doubt():
+            await self._roll_out("broken")
+        await self._roll_out("mended")
 
     async def restart_temporal(self):
         await self._temporal.stop()
@@ -87,13 +95,32 @@ class Havoc:
         await self._temporal.start()
 
     async def kill_receiver(self):
-        if self._deployment.receiver:  # the shop without the guard has none
-            await self._kill(self._deployment.receiver)
-            await self._deployment.start_receiver()
+        await self._kill(self._deployment.receiver)
+        await self._deployment.start_receiver()
 
-    def _a_worker(self):
-        return self._dice.choice([w for w in self._deployment.workers if w not in self._killed])
+    async def _roll_out(self, release):
+        self._deployment.program = releases.build(release, self._deployment.folder)
+        for old in self._workers:
+            self._ended.append(old)
+            old.signal(signal.SIGTERM)
+            await self._start_worker()
+
+    async def _start_worker(self):
+        """Waits for its first poll: a worker that meets an outage at start-up exits."""
+        shop, worker = self._deployment.shop, await self._deployment.start_worker()
+        queue = TaskQueue(name=shop.settings.task_queue)
+        request = DescribeTaskQueueRequest(namespace=shop.client.namespace, task_queue=queue)
+
+        async def is_polling():
+            found = await shop.client.workflow_service.describe_task_queue(request, retry=True)
+            return any(p.identity.startswith(f"{worker.process.pid}@") for p in found.pollers)
+
+        await eventually(is_polling, FAULT_DEADLINE, every=0.3)
+
+    @property
+    def _workers(self):
+        return [worker for worker in self._deployment.workers if worker not in self._ended]
 
     async def _kill(self, process):
-        self._killed.append(process)
+        self._ended.append(process)
         await process.kill()

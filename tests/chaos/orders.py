@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from temporalio.client import (
     WorkflowExecutionStatus,
@@ -14,6 +14,7 @@ from temporalio.client import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from activities.models import Order
+from activities.provider import ABSENT_AFTER
 from sandbox.providers import DECLINED_CARD
 from storefront.client import Refused
 from tests.app.rig import Rig, an_order
@@ -31,6 +32,9 @@ MEDDLING = {
 }
 DECLINE_RATE = 0.03
 REFUSAL_RATE = 0.05
+LATE_EVERY = 25
+# Seconds after its sender gave up. By then most have been sent again, or undone.
+LATENESS = (ABSENT_AFTER.total_seconds() + 1, 5 * ABSENT_AFTER.total_seconds())
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Story:
     pause: float = 0  # before each piece of meddling
     reset_to: float = 0  # as a share of the history so far
     carrier_refuses: bool = False  # after the capture, so that there is a refund
+    late: str | None = None  # the kind of its request that lands later than `absent_after`
+    lateness: float = 0
 
     @property
     def endings(self):
@@ -60,14 +66,20 @@ def stories(count, seed):
         card = DECLINED_CARD if dice.random() < DECLINE_RATE else "tok_visa"
         order = an_order(f"order-{number + 1}", goods, card=card)
         pause, reset_to = 6 * dice.random() ** 2, dice.random()
-        yield Story(order, meddling[number], pause, reset_to, dice.random() < REFUSAL_RATE)
+        refuses = dice.random() < REFUSAL_RATE
+        story = Story(order, meddling[number], pause, reset_to, refuses)
+        if number % LATE_EVERY == len(MEDDLING):
+            kinds = ["authorisation", "label", "capture", "refund" if refuses else "dispatch"]
+            story = replace(story, late=dice.choice(kinds), lateness=dice.uniform(*LATENESS))
+        yield story
 
 
 class Customers:
-    def __init__(self, deployment):
+    def __init__(self, deployment, stories):
+        self.stories = stories
         self._rig = Rig(deployment)
         self._shop = deployment.shop
-        self._guarded = deployment.guarded
+        self.guarded = deployment.guarded
         self.meddled = Counter()
         self.submitted = 0
         self.statuses = {}
@@ -78,12 +90,25 @@ class Customers:
         self.submitted += 1
         if story.carrier_refuses:
             await self._rig.sandbox.fault("decline", "dispatch", order)
+        if story.late:
+            await self._rig.sandbox.fault("lands_late", story.late, order, delay=story.lateness)
         await through_outages(self._rig.submit, story.order, **TERMS)
         for act in story.meddling:
             await asyncio.sleep(story.pause)
             if await through_outages(self._meddle, act, story):
                 self.meddled[act] += 1
         self.statuses[order] = await through_outages(self._ending, order)
+
+    @contextlib.asynccontextmanager
+    async def captures_in_doubt(self):
+        """Those of the latest orders, and of the next few."""
+        near = self.stories[max(self.submitted - 10, 0) : self.submitted + 3]
+        orders = [story.order.id for story in near if not (story.carrier_refuses or story.late)]
+        for order in orders:
+            await self._rig.keep_in_doubt(order, "capture")
+        yield
+        for order in orders:
+            await self._rig.sandbox.clear_faults(order)
 
     async def _meddle(self, act, story):
         """Whether it took: the order may have ended first."""
@@ -113,7 +138,7 @@ class Customers:
         while True:
             with contextlib.suppress(WorkflowFailureError):
                 return await handle.result()
-            if not self._guarded:
+            if not self.guarded:
                 return OrderStatus(terminated=True)  # nothing will come to settle it
             if (await handle.describe()).status is WorkflowExecutionStatus.CANCELED:
                 return await self._shop.status(order)

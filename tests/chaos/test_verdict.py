@@ -1,29 +1,61 @@
 """The judge must be able to fail a run."""
 
 from collections import Counter
+from dataclasses import replace
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
 from sandbox.models import Entry
-from storefront.audit import Account, Finding
+from storefront.audit import Account, Finding, Movement
 from tests.app.rig import an_order
+from tests.chaos import releases
+from tests.chaos.evidence import Evidence, Record
 from tests.chaos.orders import MEDDLING, Story, stories
-from tests.chaos.verdict import MAIL, Doubts, Verdict, findings_for
+from tests.chaos.servers import LostCommits
+from tests.chaos.verdict import MAIL, Doubts, Verdict, disagreements, findings_for, judge
 from workflows.state import OrderStatus, ParcelStatus
 
 ORDER = an_order("order-1", {"teapot": 1})
 SENT = ["authorisation", "label", "capture", "dispatch", "email"]
 TARGETS = {"capture": "authorisation", "dispatch": "label"}
+RESERVED = Movement("reserve", "teapot", -1)
 
 
-def problems(kinds, stage="delivered", closed=True, reviews=(), meddling=()):
-    usual = {"order": ORDER.id, "item": "parcel-1", "reference": "", "state": "succeeded"}
+def account_of(kinds, stage="delivered", closed=True, reviews=(), moves=None):
+    """Each effect's kind serves as its id and its reference."""
+    usual = {"order": ORDER.id, "item": "parcel-1", "state": "succeeded"}
     sale = {"amount": "19.99", "currency": "EUR", "goods": {"teapot": 1}}
-    entries = [Entry(id=k, kind=k, target=TARGETS.get(k), **usual, **sale) for k in kinds]
+    entries = [
+        Entry(id=k, kind=k, reference=k, target=TARGETS.get(k), **usual, **sale) for k in kinds
+    ]
     parcel = ParcelStatus(number=1, goods=sale["goods"], stage=stage, waits_until=datetime.now(UTC))
-    account = Account(ORDER, entries, None, OrderStatus(parcels=[parcel], closed=closed), reviews)
-    return {finding.problem for finding in findings_for(Story(ORDER, meddling), account)}
+    return Account(ORDER, entries, moves, OrderStatus(parcels=[parcel], closed=closed), reviews)
+
+
+def problems(*books, meddling=(), **more):
+    found = findings_for(Story(ORDER, meddling), account_of(*books, **more))
+    return {finding.problem for finding in found}
+
+
+def verdict_on(account, *, late=None, reviews=None, recorded=SENT, lost=None, meddling=()):
+    """`reviews` has the kind of each operation's review, and under None, that of the store's."""
+    opened = [
+        SimpleNamespace(operation=o, kind=k, subject=None) for o, k in (reviews or {}).items()
+    ]
+    account.reviews = [review.operation for review in opened if review.operation]
+    evidence = Evidence(
+        {ORDER.id: account},
+        records=[Record(id, id, "", "succeeded", doubted=True) for id in recorded],
+        reviews=opened,
+        lost=lost or LostCommits(),
+    )
+    return judge([Story(ORDER, meddling, late=late)], evidence)
+
+
+def problems_in(verdict):
+    return {finding.problem for finding in verdict.findings}
 
 
 def test_an_order_is_judged_by_its_ledger():
@@ -52,6 +84,89 @@ def test_an_order_that_has_not_ended_needs_a_review_of_what_holds_it_up():
     assert problems(["label"] * 2, "paying", closed=False, reviews=["buy_label"]) == {"doubled"}
 
 
+def test_a_late_request_may_double_its_own_effect_once_if_a_review_says_so():
+    def judged(extra, review):
+        return verdict_on(account_of(SENT + extra), late="capture", reviews={"capture": review})
+
+    assert judged(["capture"], "second_effect").failures() == []
+    assert judged(["capture"], "second_effect").late_effects == {"capture"}
+    assert problems_in(judged(["capture"], "overdue")) == {"unreviewed"}
+    assert "doubled" in problems_in(judged(["capture"] * 2, "second_effect"))
+    assert "doubled" in problems_in(judged(["label"], "second_effect"))
+
+
+def test_a_review_excuses_no_double_within_the_limit():
+    verdict = verdict_on(account_of([*SENT, "label"]), reviews={"label": "second_effect"})
+
+    assert problems_in(verdict) == {"doubled"}
+
+
+def test_a_late_effect_on_an_order_that_was_called_off_needs_a_review():
+    def judged(reviews):
+        account = account_of(["label"], "cancelled")
+        return problems_in(verdict_on(account, late="label", reviews=reviews, meddling=["cancel"]))
+
+    assert judged({"label": "late_effect"}) == set()
+    assert judged({}) == {"unreviewed"}
+
+
+@pytest.mark.parametrize(("review", "found"), [("ambiguous", set()), ("second_effect", {"stuck"})])
+def test_a_late_request_holds_an_order_up_only_for_a_persons_decision(review, found):
+    account = account_of(["label"] * 2, "paying", closed=False)
+
+    assert problems_in(verdict_on(account, late="label", reviews={"label": review})) == found
+
+
+def test_only_a_failover_that_was_noticed_excuses_a_missing_record():
+    def judged(taken, reviews):
+        lost = LostCommits(operations=taken)
+        return problems_in(
+            verdict_on(account_of(SENT), recorded=SENT[1:], lost=lost, reviews=reviews)
+        )
+
+    noticed = {None: "lost_commits"}
+    assert judged({"authorisation"}, noticed) == set()
+    assert judged({"label"}, noticed) == {"lost"}
+    assert judged({"authorisation"}, {}) == {"unnoticed"}
+    assert problems_in(verdict_on(account_of(SENT), reviews=noticed)) == {"unnoticed"}
+
+
+def test_stock_may_be_wrong_by_just_what_the_failover_took():
+    def judged(kept, taken):
+        verdict = verdict_on(
+            account_of(SENT, moves=kept), lost=LostCommits(moves={ORDER.id: taken})
+        )
+        return problems_in(verdict), verdict.stock_lost
+
+    assert judged([], [RESERVED]) == (set(), 1)
+    assert judged([RESERVED], [RESERVED]) == (set(), 0)  # a retry made it again
+    assert judged([], []) == ({"stock"}, 0)
+    assert judged([RESERVED] * 2, [RESERVED]) == ({"stock"}, 0)
+
+
+def test_the_audit_must_find_what_the_judge_finds_and_no_more():
+    verdict = Verdict(Counter(), Counter(), [], late_effects={"late"}, unrecorded={"lost"})
+    late = {"reference": "late", "kind": "doubled", "review": 1}
+    lost = {"reference": "lost", "kind": "unknown", "review": 2}
+
+    assert disagreements(verdict, [late, lost]) == []
+    for breaks in (
+        [late],
+        [lost],
+        [late | {"review": None}, lost],
+        [late | {"kind": "mismatch"}, lost],
+        [late, lost, lost | {"kind": "doubled"}],
+        [late, lost, late | {"reference": "other"}],
+    ):
+        assert len(disagreements(verdict, breaks)) == 1
+    assert disagreements(replace(verdict, late_effects=set()), [late, lost])
+
+
+@pytest.mark.parametrize("release", releases.EDITS)
+def test_a_releases_edits_still_fit_the_app(release, tmp_path):
+    releases.build(release, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("doubts", "passes"),
     [
@@ -77,3 +192,4 @@ def test_a_double_fails_the_guarded_run_and_is_required_of_the_other():
 def test_the_seed_fixes_the_orders_and_the_smallest_run_has_all_meddling():
     assert list(stories(10, 1)) == list(stories(10, 1)) != list(stories(10, 2))
     assert {story.meddling for story in stories(10, 1)} == set(MEDDLING)
+    assert any(story.late for story in stories(10, 1))

@@ -1,17 +1,17 @@
-"""Judges a run. Effects are counted in the providers' ledger, and doubts in the guard's journal."""
+"""Judges a run by its evidence."""
 
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass, field
+from itertools import product
 
-from sqlalchemy import exists, or_, select
-
-from storefront.audit import Account, Finding, audit
-from temporal_once._store.tables import journal, operations
-from temporal_once.operator import Operator
-from workflows.state import OrderStatus
+from storefront.audit import Account, Finding
+from tests.chaos.statements import reference_of
 
 MAIL = "send_confirmation"  # the one operation with no status query
 SETTLED_SHARE = 0.99
+# The reviews that tell a person of an effect too many.
+WARNINGS = {"second_effect", "late_effect", "ambiguous"}
 
 
 @dataclass
@@ -41,7 +41,9 @@ class Verdict:
     endings: Counter
     findings: list[Finding]
     doubts: Doubts | None = None  # None without the guard
-    crashes: list[str] = field(default_factory=list)
+    late_effects: set[str] = field(default_factory=set)  # wrong ones, by reference
+    unrecorded: set[str] = field(default_factory=set)  # the references of effects with no record
+    stock_lost: int = 0  # orders whose stock is wrong by just what the failover took
 
     def count(self, *problems):
         return sum(finding.problem in problems for finding in self.findings)
@@ -51,36 +53,99 @@ class Verdict:
             return [] if self.count("doubled") else ["Without the guard, nothing was doubled."]
         failures = [f"{each.order}: {each.problem}: {each.detail}" for each in self.findings]
         failures += [f"{each} is unsettled, and has no review" for each in self.doubts.unseen]
-        failures += [f"a process ended by itself: see {log}" for log in self.crashes]
         if self.doubts.share_settled < SETTLED_SHARE:
             failures.append(f"only {self.doubts.share_settled:.1%} of doubts settled by themselves")
         return failures
 
 
-async def read_doubts(deployment):
-    async with Operator(deployment.shop.settings.database) as operator:
-        reviews = await operator.reviews()
-    reviewed = {review.operation for review in reviews}
-    # A status query can also settle the operation of a dead worker before its lease has run out.
-    sign = or_(journal.c.state == "in_doubt", journal.c.event.startswith("found_"))
-    doubted = exists().where(journal.c.operation == operations.c.serial, sign).label("doubted")
-    query = select(operations.c["id", "name", "key", "state"], doubted)
-    async with deployment.shop.engine.connect() as connection:
-        rows = (await connection.execute(query)).all()
+def judge(stories, evidence, *, guarded=True):
+    statuses = [account.status for account in evidence.accounts.values()]
+    verdict = Verdict(
+        Counter(effect.kind for effect in evidence.effects),
+        Counter(status.stage if status.closed else "not ended" for status in statuses),
+        list(evidence.findings),
+    )
+    for story in stories:
+        _judge_order(story, evidence, verdict)
+    if guarded:
+        verdict.doubts = doubts_in(evidence, verdict.late_effects)
+        _judge_failover(evidence, verdict)
+    return verdict
+
+
+def _judge_order(story, evidence, verdict):
+    """An order may be wrong by its late request, or by the stock that a failover took. No more."""
+    account, lost_moves = evidence.accounts[story.order.id], evidence.lost.moves[story.order.id]
+    late = [effect for effect in reversed(account.effects) if effect.kind == story.late]
+    for extra, restored in product([None, *late], [[], lost_moves]):
+        mended = copy(account)
+        mended.effects = [effect for effect in account.effects if effect is not extra]
+        mended.moves = account.moves + restored if restored else account.moves
+        if not findings_for(story, mended):
+            verdict.stock_lost += bool(restored)
+            if extra:
+                verdict.late_effects.add(reference_of(extra))
+                verdict.findings += _findings_past_the_limit(extra, account, evidence)
+            return
+    verdict.findings += findings_for(story, account)
+
+
+def _findings_past_the_limit(effect, account, evidence):
+    reference = reference_of(effect)
+    kinds = {review.kind for review in evidence.reviews if review.operation == reference}
+    # A failover may take the note to ask again. Then only the audit can find the effect.
+    if not (kinds & WARNINGS or reference in evidence.lost.operations):
+        yield Finding("unreviewed", effect.order, f"a late {effect.kind} stands, with no review")
+    if not (account.status.closed or "ambiguous" in kinds):
+        yield Finding("stuck", effect.order, "it has not ended, and waits for no review")
+
+
+def _judge_failover(evidence, verdict):
+    recorded = {record.id for record in evidence.records}
+    for effect in evidence.effects:
+        if (reference := reference_of(effect)) not in recorded:
+            verdict.unrecorded.add(reference)
+            if reference not in evidence.lost.operations:
+                detail = f"its {effect.kind} has no record, and no failover took one"
+                verdict.findings.append(Finding("lost", effect.order, detail))
+    noticed = sum(review.kind == "lost_commits" for review in evidence.reviews)
+    if noticed != bool(evidence.lost.operations):
+        detail = f"{noticed} reviews for {len(evidence.lost.operations)} operations rolled back"
+        verdict.findings.append(Finding("unnoticed", "the store", detail))
+
+
+def disagreements(verdict, breaks):
+    """The audit must open a review of each wrong or unrecorded effect, and report nothing else."""
+    due = verdict.late_effects | verdict.unrecorded
+    reviewed = {each["reference"] for each in breaks if each["review"]}
+    found = [f"the audit opened no review of {reference}" for reference in sorted(due - reviewed)]
+    causes = dict.fromkeys(("doubled", "denied"), verdict.late_effects)
+    causes["unknown"] = verdict.unrecorded
+    for each in breaks:
+        if each["reference"] not in causes.get(each["kind"], ()):
+            found.append(f"the audit finds {each['reference']} {each['kind']}, with no excuse")
+    return found
+
+
+def doubts_in(evidence, late_effects):
+    """Those within the limit."""
+    reviewed = {review.operation for review in evidence.reviews}
     doubts = Doubts()
-    for row in rows:
-        label, has_review = f"{row.name} {row.key} ({row.state})", row.id in reviewed
-        waits = row.state in ("running", "in_doubt", "undoing")
+    for record in evidence.records:
+        label, has_review = f"{record.name} {record.key} ({record.state})", record.id in reviewed
+        waits = record.state in ("running", "in_doubt", "undoing")
         if waits and not has_review:
             doubts.unseen.append(label)
-        if row.name == MAIL:
+        if record.id in late_effects:
+            continue
+        if record.name == MAIL:
             doubts.mail_in_review += has_review
-            doubts.mail_settled += row.doubted and not (waits or has_review)
+            doubts.mail_settled += record.doubted and not (waits or has_review)
         elif waits or has_review:
             doubts.unsettled.append(label)
         else:
-            doubts.settled += row.doubted
-    doubts.other_reviews = [f"{r.subject} ({r.kind})" for r in reviews if r.operation is None]
+            doubts.settled += record.doubted
+    doubts.other_reviews = [f"{r.subject} ({r.kind})" for r in evidence.reviews if r.subject]
     return doubts
 
 
@@ -98,18 +163,3 @@ def findings_for(story, account):
     if not set(account.reviews) - {MAIL}:
         found.append(Finding("stuck", story.order.id, "it has neither ended nor a review"))
     return found
-
-
-async def judge(deployment, stories, statuses, crashes):
-    statuses = {story.order.id: statuses.get(story.order.id, OrderStatus()) for story in stories}
-    books = await audit(deployment, [story.order for story in stories], statuses)
-    findings = [finding for finding in books.findings if not finding.order]
-    for story in stories:
-        findings += findings_for(story, books.accounts[story.order.id])
-    return Verdict(
-        Counter(entry.kind for account in books.accounts.values() for entry in account.effects),
-        Counter(status.stage if status.closed else "not ended" for status in statuses.values()),
-        findings,
-        await read_doubts(deployment) if deployment.guarded else None,
-        crashes,
-    )

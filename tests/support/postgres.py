@@ -91,4 +91,5 @@ class Cluster:
             user=SERVER_USER,
             cwd=self._folder,
             stdout=subprocess.DEVNULL,
+            timeout=150,
         )

@@ -1,0 +1,44 @@
+"""The releases that a run deploys. Each is a copy of the order app, with a few lines edited."""
+
+import shutil
+from pathlib import Path
+
+from storefront.stack import APP
+
+PLAIN_CALLS = (
+    "workflows/parcel.py",
+    "from temporal_once.workflow import Saga, Watch, execute, failed_with, watch",
+    "from temporal_once.workflow import Watch, failed_with, watch\n"
+    "    from workflows.plain import Saga, execute",
+)
+PASS_DESCRIPTOR = (
+    "workflows/parcel.py",
+    "Capture(**self.key,",
+    'Capture(**self.key, descriptor="SHOP",',
+)
+
+
+def add_to_capture(field):
+    heading = "class Capture(ParcelId):"
+    return "activities/payments.py", heading, f"{heading}\n    {field}"
+
+
+# The second cannot read the captures that the first stored, nor the first those of the second.
+EDITS = {
+    "first": [PLAIN_CALLS],
+    "broken": [PLAIN_CALLS, PASS_DESCRIPTOR, add_to_capture("descriptor: str")],
+    "mended": [PLAIN_CALLS, PASS_DESCRIPTOR, add_to_capture('descriptor: str = "SHOP"')],
+}
+
+
+def build(release, folder):
+    """Returns the arguments that start its worker."""
+    folder /= f"{release}-release"
+    for package in ("activities", "workflows"):
+        shutil.copytree(APP / package, folder / package)
+    shutil.copy(Path(__file__).with_name("plain.py"), folder / "workflows")
+    for file, old, new in EDITS[release]:
+        source = (folder / file).read_text()
+        assert source.count(old) == 1, f"{file} must hold {old!r} once"
+        (folder / file).write_text(source.replace(old, new))
+    return [shutil.copy(APP / "worker.py", folder)]
