@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import math
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from temporal_once._rules.record import Policy, Record
 from temporal_once._rules.trust import StoreStatus, Witness, with_safe_times
@@ -19,7 +20,7 @@ _CLOCK_TOLERANCE = 0.25
 _CLOCK_DRIFT = 0.0005  # the most that NTP slews a clock by
 
 
-class _Commit(NamedTuple):
+class _Commit(Struct, frozen=True, gc=False):
     record: Record
     at: float  # on the loop's clock
     retention: float | None

@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Flush = Callable[[list[Item]], Awaitable[Sequence[Result]]]
 
-_WORTH_HALVING = 48
+_WORTH_HALVING = 8
 _MOST_BYTES = 8 * 1024 * 1024  # so that a batch of large payloads still meets its deadline
 
 

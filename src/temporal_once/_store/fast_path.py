@@ -5,7 +5,7 @@ literal in the SQL, and their journal entries are two columns of the record inst
 """
 
 from collections.abc import Callable, Mapping
-from enum import Enum, auto
+from enum import StrEnum, auto
 from operator import attrgetter
 from typing import Any
 
@@ -58,7 +58,7 @@ CLAIM_COLUMNS = (*FIXED, *_KEPT, "stops_in", "check_in", "detail")
 SUCCESS_COLUMNS = ("id", "result", "owner", "result_size", "purge_in")
 
 
-class WriteKind(Enum):
+class WriteKind(StrEnum):
     FIRST_CLAIM = auto()
     PROMPT_SUCCESS = auto()
     PLAIN_UPDATE = auto()  # a record and its journal entry, and nothing more

@@ -36,6 +36,7 @@ _JSON_WRITERS: dict[type, Callable[[Any], bytes]] = {
     DefaultPayloadConverter: _converter.to_plain_json,
     _converter.PayloadConverter: _converter.to_json,
 }
+_FIELD_TAG = b"\n"  # of `Payloads.payloads`
 _JSON_HEADER = Payload(metadata={"encoding": b"json/plain"}).SerializeToString()
 # No protocol buffer begins with one of these bytes.
 _REFERENCE = b"\0"
@@ -116,7 +117,12 @@ class Serializer:
         """Temporal's `Payloads` message after the codec. `deserialize` reverses it."""
         if self.codec and payloads:
             payloads = await self.codec.encode(payloads)
-        return Payloads(payloads=payloads).SerializeToString(deterministic=True)
+        # Field by field, since building the message would copy each payload first.
+        data = b""
+        for payload in payloads:
+            field = payload.SerializeToString(deterministic=True)
+            data += _FIELD_TAG + _varint(len(field)) + field
+        return data
 
     async def deserialize(self, data: bytes) -> Sequence[Payload]:
         if data.startswith(_BARE_JSON):
@@ -133,6 +139,12 @@ class Serializer:
 
     def decode(self, payload: Payload, hint: Any = None) -> Any:
         return self.converter.from_payloads([payload], None if hint is None else [hint])[0]
+
+
+@lru_cache(maxsize=4096)
+def _varint(number: int) -> bytes:
+    more, low = divmod(number, 128)
+    return bytes([128 + low]) + _varint(more) if more else bytes([low])
 
 
 def _json_payload(json: bytes) -> Payload:
