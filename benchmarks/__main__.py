@@ -35,6 +35,7 @@ AT_LEAST = {
 AT_MOST = {"bytes_per_operation": 1000, "search_growth": 2}
 WITH_TARGETS = ("peers", "temporal", "transactional", "webhooks", "storage", "search")
 OTHER_PARTS = ("others", "distance", "recovery", "loads", "large")
+UNDURABLE = {"fsync": "off", "wal_level": "minimal", "max_wal_senders": 0, "max_wal_size": "8GB"}
 
 
 async def measure(
@@ -79,14 +80,16 @@ async def measure(
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(WITH_TARGETS + OTHER_PARTS))
-@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=7, show_default=True)
 @click.option("--scale", type=click.FloatRange(0.01), default=1.0, help="Shrinks the large runs.")
 def main(parts: tuple[str, ...], rounds: int, scale: float) -> None:
     logging.disable(logging.WARNING)  # doubts are made on purpose
     details = json.loads(OUTPUT.read_text())["details"] if parts and OUTPUT.exists() else {}
     OUTPUT.parent.mkdir(exist_ok=True)
     for part in parts or WITH_TARGETS:
-        with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
+        # Searches write nothing, and durability would only slow the seeding.
+        settings = UNDURABLE if part == "search" else {}
+        with Cluster(**settings) as cluster, tempfile.TemporaryDirectory() as folder:
             found = asyncio.run(measure(part, rounds, scale, cluster, folder))
         for name, figures in found.items():
             click.echo(f"{name}: {json.dumps(figures)}")

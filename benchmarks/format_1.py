@@ -19,7 +19,7 @@ def format_1(*, benchmarks: bool = False) -> Iterator[dict[str, str]]:
 
     With `benchmarks`, and under `python -P`, it also imports that commit's benchmarks.
     """
-    command = ["git", "archive", COMMIT, "src", *(["benchmarks"] if benchmarks else [])]
+    command = ["git", "archive", COMMIT, *([] if benchmarks else ["src"])]
     archive = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, check=True).stdout
     with TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")

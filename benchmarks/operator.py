@@ -10,22 +10,24 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import click
 import httpx
-from sqlalchemy import text
+from sqlalchemy import Column, Connection, Integer, MetaData, Table, case, select, text
 from temporalio.api.common.v1 import Payloads
 from temporalio.converter import DataConverter
 
 from benchmarks.workload import summary
 from temporal_once._rules.record import Definition, Policy
+from temporal_once._store import tables
 from temporal_once._store.database import Database
-from temporal_once._store.search_index import add_all
+from temporal_once._store.expressions import bulk_insert, execute_many
+from temporal_once._store.search_index import entry_for, hash_of
 from temporal_once._store.store import SqlStore
 from temporal_once.console import Console
 from temporal_once.inbox import Inbox
@@ -54,24 +56,26 @@ made AS (
 )
 INSERT INTO once_operations (serial, id, name, key, namespace, task_queue, workflow_id, context,
     request, request_size, state, revision, generation, sends, doubt, witnessed, may_resend,
-    result, result_size, created_at, updated_at, claimed_at, stops_at, check_at)
+    result, result_size, created_at, updated_at, claimed_at, stops_at, check_at, first_claim,
+    succeeded_at)
 SELECT n, {id}, name, '{{"tenant":"' || tenant || '","order_id":"' || order_id || '"}}',
     'default', 'orders', 'fulfil-' || order_id,
-    '["default","1","' || name || '","orders","fulfil-' || order_id || '","Order",false]',
-    :payload, 200, state, 3, 1, 1, state = 'in_doubt', false, true,
+    '["","1","' || name || '","","","Order",false,{{}}]',
+    :payload, 200, state, CASE WHEN state = 'succeeded' AND n % 50 > 0 THEN 2 ELSE 3 END,
+    1, 1, state = 'in_doubt', false, true,
     CASE WHEN state = 'succeeded' THEN :payload END, 200, at, at, at, at,
-    CASE WHEN state IN ('running', 'in_doubt') THEN :now END
+    CASE WHEN state IN ('running', 'in_doubt') THEN :now END, 'run',
+    CASE WHEN state = 'succeeded' AND n % 50 > 0 THEN at END
 FROM made
 """
 # One operation in fifty passes through doubt.
 _THE_REST = """
 INSERT INTO once_journal (operation, revision, note, at, event, state) SELECT * FROM (
-    SELECT serial, 1 AS revision, 0, created_at, 'claimed', 'running' FROM once_operations
-    UNION ALL SELECT serial, 2, 0, created_at, 'unknown', 'in_doubt' FROM once_operations
+    SELECT serial, 2 AS revision, 0, created_at, 'unknown', 'in_doubt' FROM once_operations
         WHERE serial % 50 = 0 AND state != 'running'
     UNION ALL SELECT serial, 3, 0, created_at,
             CASE WHEN serial % 50 = 0 THEN 'found_applied' ELSE state END, state
-        FROM once_operations WHERE check_at IS NULL
+        FROM once_operations WHERE check_at IS NULL AND succeeded_at IS NULL
 ) AS changes ORDER BY 1, 2;
 INSERT INTO once_reviews (kind, operation, summary, opened_at, evidence_at, closed_at, resolution)
 SELECT 'overdue', id, 'Still in doubt.', created_at, created_at,
@@ -101,17 +105,52 @@ async def seed(url: str, count: int) -> None:
     }
     database = Database(url)
     engine = database.engine(sync=True)
-    with engine.begin() as connection:
-        if engine.dialect.name == "sqlite":
-            connection.execute(text("PRAGMA cache_size = -300000"))
+    with engine.begin() as connection, _in_bulk(connection):
         connection.execute(text(_OPERATIONS.format(id=_IDS[engine.dialect.name])), values)
-        add_all(connection)
+        _index(connection, count)
         for statement in _THE_REST.split(";"):
             connection.execute(text(statement))
     if engine.dialect.name == "postgresql":  # as autovacuum would have, in a month
         with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
             connection.execute(text("VACUUM ANALYZE"))
     engine.dispose()
+
+
+@contextmanager
+def _in_bulk(connection: Connection) -> Iterator[None]:
+    if connection.dialect.name == "sqlite":
+        connection.execute(text("PRAGMA cache_size = -300000"))
+        yield
+        return
+    connection.execute(text("SET work_mem = '256MB'; SET maintenance_work_mem = '1GB'"))
+    connection.execute(text("ALTER TABLE once_terms DROP CONSTRAINT once_terms_pkey"))
+    for index in tables.operations.indexes:
+        index.drop(connection)
+    yield
+    connection.execute(text("ALTER TABLE once_terms ADD PRIMARY KEY (bucket, entry)"))
+    for index in tables.operations.indexes:
+        index.create(connection)
+
+
+def _index(connection: Connection, count: int) -> None:
+    """SQL cannot hash a term, so it gets a table with those of each order."""
+    columns = (Column(name, Integer) for name in ("number", "tenant", "id", "workflow"))
+    orders = Table("orders", MetaData(), *columns, prefixes=["TEMPORARY"])
+    orders.create(connection)
+    for start in range(0, count // 3 + 1, 100_000):
+        rows = []
+        for n in range(start, min(start + 100_000, count // 3 + 1)):
+            tenant = "acme" if n % 10 < 3 else f"tenant-{n % 1009}"
+            rows.append((n, *map(hash_of, (tenant, f"order-{n}", f"fulfil-order-{n}"))))
+        execute_many(connection, bulk_insert(orders), rows)
+    serial = tables.operations.c.serial
+    name = case({name: hash_of(name) for name in NAMES}, value=tables.operations.c.name)
+    hashes = [name, *orders.c["tenant", "id", "workflow"]]
+    for position, hash in enumerate(hashes):
+        entry = entry_for(serial, hash)
+        is_new = (hash != earlier for earlier in hashes[:position])
+        entries = select(*entry.values()).where(serial // 3 == orders.c.number, *is_new)
+        connection.execute(tables.terms.insert().from_select(list(entry), entries))
 
 
 async def seed_subjects(url: str) -> None:
@@ -144,7 +183,8 @@ def searches(count: int) -> dict[str, Filter]:
 async def search_growth(postgres: Callable[[], str], count: int) -> dict[str, Any]:
     """The slowest search at `count` operations, over the slowest at a tenth of that."""
     sizes = {size: postgres() for size in (count, count // 10)}
-    await asyncio.gather(*(seed(url, size) for size, url in sizes.items()))
+    for size, url in sizes.items():
+        await seed(url, size)
     times: dict[int, dict[str, list[float]]] = {size: defaultdict(list) for size in sizes}
     async with Operator(sizes[count]) as large, Operator(sizes[count // 10]) as small:
         for _ in range(REPEATS):

@@ -18,12 +18,12 @@ PEER = ("exactly-once sync", "exactly-once async")
 NewDatabase = Callable[[], str]
 # By key: the database, the callers, the share of repeats, and the seconds of each turn.
 LOADS = {
-    "postgres_64": ("postgres", 64, 0, 0.8),
-    "postgres_8": ("postgres", 8, 0, 0.5),
-    "postgres_1": ("postgres", 1, 0, 0.5),
-    "mixed_64": ("postgres", 64, 0.5, 0.6),
-    "sqlite_8": ("sqlite", 8, 0, 0.6),
-    "sqlite_1": ("sqlite", 1, 0, 0.3),
+    "postgres_64": ("postgres", 64, 0, 0.4),
+    "postgres_8": ("postgres", 8, 0, 0.25),
+    "postgres_1": ("postgres", 1, 0, 0.25),
+    "mixed_64": ("postgres", 64, 0.5, 0.3),
+    "sqlite_8": ("sqlite", 8, 0, 0.4),
+    "sqlite_1": ("sqlite", 1, 0, 0.2),
 }
 
 

@@ -76,4 +76,4 @@ async def against_the_first_release(postgres: Callable[[], str], rounds: int) ->
         for shape in SHAPES:
             guard = await stack.enter_async_context(ours(with_sales(), selling(shape), shape=shape))
             contenders[shape.name] = guard.contend
-        return {"transactional_8": report(await alternate(contenders, 8, rounds, 0.7), COMMIT)}
+        return {"transactional_8": report(await alternate(contenders, 8, rounds, 0.5), COMMIT)}
