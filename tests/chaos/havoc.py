@@ -37,13 +37,16 @@ class Havoc:
     async def wreak(self, progress):
         """Every fault happens. They go on until `progress()`, the share of orders placed, is 1."""
         recurring = [self.kill_worker, self.freeze_worker] * 2 + [self.restart_temporal]
-        once = []
+        once, orders = [], len(self._customers.stories)
         if self._postgres:
             recurring += [self.crash_postgres, self.silence_connections, self.kill_receiver]
-            # Nobody closes the failover's review, so every later send asks the provider first.
-            once = [(0.3, self.deploy_a_changed_model), (0.8, self.fail_over)]
+            # Nobody closes the failover's review, so each later send asks first, which is slow.
+            once = [
+                (0.3, self.deploy_a_changed_model),
+                (max(0.7, 1 - 300 / orders), self.fail_over),
+            ]
         # Most faults halt the shop, so a long run has more calm between them.
-        turns, stretch = [], min(max(len(self._customers.stories) / 1000, 1), 3)
+        turns, stretch = [], max(orders / 1000, 1)
         while progress() < 1 or once or any(not self.done[f.__name__] for f in recurring):
             await asyncio.sleep(self._dice.uniform(*CALM) * stretch)
             turns = turns or self._dice.sample(recurring, len(recurring))

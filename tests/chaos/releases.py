@@ -11,6 +11,8 @@ PLAIN_CALLS = (
     "from temporal_once.workflow import Watch, failed_with, watch\n"
     "    from workflows.plain import Saga, execute",
 )
+# A run sweeps every few seconds, and would look at each order that was reset sixty times.
+SHORT_OVERLAP = "workflows/abandoned.py", "timedelta(minutes=10)", "timedelta(minutes=1)"
 PASS_DESCRIPTOR = (
     "workflows/parcel.py",
     "Capture(**self.key,",
@@ -25,9 +27,9 @@ def add_to_capture(field):
 
 # The second cannot read the captures that the first stored, nor the first those of the second.
 EDITS = {
-    "first": [PLAIN_CALLS],
-    "broken": [PLAIN_CALLS, PASS_DESCRIPTOR, add_to_capture("descriptor: str")],
-    "mended": [PLAIN_CALLS, PASS_DESCRIPTOR, add_to_capture('descriptor: str = "SHOP"')],
+    "first": [],
+    "broken": [PASS_DESCRIPTOR, add_to_capture("descriptor: str")],
+    "mended": [PASS_DESCRIPTOR, add_to_capture('descriptor: str = "SHOP"')],
 }
 
 
@@ -37,7 +39,7 @@ def build(release, folder):
     for package in ("activities", "workflows"):
         shutil.copytree(APP / package, folder / package)
     shutil.copy(Path(__file__).with_name("plain.py"), folder / "workflows")
-    for file, old, new in EDITS[release]:
+    for file, old, new in (PLAIN_CALLS, SHORT_OVERLAP, *EDITS[release]):
         source = (folder / file).read_text()
         assert source.count(old) == 1, f"{file} must hold {old!r} once"
         (folder / file).write_text(source.replace(old, new))
