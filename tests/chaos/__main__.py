@@ -1,4 +1,5 @@
 import asyncio
+import os
 import shutil
 import signal
 import sys
@@ -12,6 +13,9 @@ from temporalio.runtime import Runtime, TelemetryConfig
 from tests.chaos.report import show
 from tests.chaos.run import run
 from tests.support.postgres import find_binaries
+
+# A run is bound by the processor. These trim the runtimes of Temporal's server, its SDK and Python.
+TUNING = {"GOMAXPROCS": "1", "GOGC": "800", "TOKIO_WORKER_THREADS": "1", "PYTHONNODEBUGRANGES": "1"}
 
 
 async def run_all(folder, sizes, seed):
@@ -41,6 +45,7 @@ def main(orders, unguarded, seed, keep):
     """Run the order app amid crashes and faults, and judge it by the providers' ledger."""
     if not find_binaries():
         raise click.ClickException("Install PostgreSQL's server: initdb was not found.")
+    os.environ.update(TUNING)
     # This process's client would log each of its retries while Temporal is down.
     Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))
     folder = Path(tempfile.mkdtemp(prefix="once-chaos-"))

@@ -13,6 +13,11 @@ PLAIN_CALLS = (
 )
 # A run sweeps every few seconds, and would look at each order that was reset sixty times.
 SHORT_OVERLAP = "workflows/abandoned.py", "timedelta(minutes=10)", "timedelta(minutes=1)"
+FEWER_COLLECTIONS = (
+    "worker.py",
+    "    logging.basicConfig(",
+    "    import gc; gc.freeze(); gc.set_threshold(50_000, 20, 100)\n    logging.basicConfig(",
+)
 PASS_DESCRIPTOR = (
     "workflows/parcel.py",
     "Capture(**self.key,",
@@ -39,8 +44,9 @@ def build(release, folder):
     for package in ("activities", "workflows"):
         shutil.copytree(APP / package, folder / package)
     shutil.copy(Path(__file__).with_name("plain.py"), folder / "workflows")
-    for file, old, new in (PLAIN_CALLS, SHORT_OVERLAP, *EDITS[release]):
+    shutil.copy(APP / "worker.py", folder)
+    for file, old, new in (PLAIN_CALLS, SHORT_OVERLAP, FEWER_COLLECTIONS, *EDITS[release]):
         source = (folder / file).read_text()
         assert source.count(old) == 1, f"{file} must hold {old!r} once"
         (folder / file).write_text(source.replace(old, new))
-    return [shutil.copy(APP / "worker.py", folder)]
+    return [folder / "worker.py"]

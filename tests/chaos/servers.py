@@ -13,6 +13,15 @@ from storefront.stack import free_port, temporal_server
 from tests.support.postgres import Cluster
 from tests.support.proxy import Proxy
 
+# Commits survive the server's kill without waiting for the disk, which is not killed.
+PRAGMAS = "journal_mode=wal", "synchronous=off", "cache_size=-500000", "wal_autocheckpoint=20000"
+# Each spares the server work.
+SETTINGS = (
+    "system.enableActivityEagerExecution=true",
+    "matching.numTaskqueueReadPartitions=1",
+    "matching.numTaskqueueWritePartitions=1",
+)
+
 
 class TemporalServer:
     """A dev server with a database file."""
@@ -21,10 +30,9 @@ class TemporalServer:
         self._options = {
             "port": free_port(),
             "dev_server_database_filename": str(folder / "temporal.db"),
-            # Commits survive the server's kill without waiting for the disk, which is not killed.
             "dev_server_extra_args": [
-                "--sqlite-pragma=journal_mode=wal",
-                "--sqlite-pragma=synchronous=normal",
+                *(f"--sqlite-pragma={pragma}" for pragma in PRAGMAS),
+                *(f"--dynamic-config-value={setting}" for setting in SETTINGS),
             ],
         }
         self._running = contextlib.AsyncExitStack()
