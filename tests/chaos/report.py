@@ -7,6 +7,7 @@ from rich.table import Table
 
 from sandbox.faults import CALL_FAULTS, WEBHOOK_FAULTS
 from tests.chaos.plain import is_plain
+from tests.chaos.verdict import failed_by_the_deploy
 
 
 def figures(outcome):
@@ -44,6 +45,9 @@ def figures(outcome):
         "Look-ups faulted": of(["look_up_error"], "look_ups"),
         "Webhooks disordered": of(WEBHOOK_FAULTS, "webhooks"),
         "Stored requests that a deploy could not read": outcome.evidence.unreadable,
+        "Orders that it called off": sum(
+            failed_by_the_deploy(account.status) for account in outcome.evidence.accounts.values()
+        ),
         "Operations that the failover rolled back": len(outcome.evidence.lost.operations),
         "Effects that it left with no record": len(verdict.unrecorded),
         "Orders whose stock it left wrong": verdict.stock_lost,

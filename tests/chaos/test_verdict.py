@@ -77,6 +77,14 @@ def test_an_order_may_be_called_off_only_for_a_reason():
     assert problems([], "cancelled", meddling=("cancel", "reset")) == set()
 
 
+def test_an_order_that_the_deploy_called_off_must_have_everything_undone():
+    for kinds, found in (([], set()), (["authorisation", "capture"], {"unbalanced"})):
+        account = account_of(kinds, "failed")
+        account.status.parcels[0].reason = "... for a request that today's types cannot decode"
+
+        assert problems_in(verdict_on(account)) == found
+
+
 def test_an_order_that_has_not_ended_needs_a_review_of_what_holds_it_up():
     assert problems([], "paying", closed=False) == {"stuck"}
     assert problems([], "paying", closed=False, reviews=[MAIL]) == {"stuck"}

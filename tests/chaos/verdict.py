@@ -149,13 +149,19 @@ def doubts_in(evidence, late_effects):
     return doubts
 
 
+def failed_by_the_deploy(status):
+    """A new call, as after a reset, is refused if its release cannot read the stored request."""
+    reasons = (parcel.reason or "" for parcel in status.parcels)
+    return status.stage == "failed" and any("types cannot decode" in each for each in reasons)
+
+
 def findings_for(story, account):
     """Stricter than the shop's audit: an order that ended is held to its books, reviewed or not."""
     status = account.status
     if status.closed and status.stage != "under_review":
         mail = [review for review in account.reviews if review == MAIL]
         found = Account(account.order, account.effects, account.moves, status, mail).findings()
-        if status.stage not in story.endings:
+        if status.stage not in story.endings and not failed_by_the_deploy(status):
             reasons = [parcel.reason for parcel in status.parcels]
             found.append(Finding("lost", story.order.id, f"it ended as {status.stage}: {reasons}"))
         return found
