@@ -150,4 +150,6 @@ async def through_outages(call, *arguments, **options):
         try:
             return await call(*arguments, **options)
         except (RPCError, WorkflowUpdateRPCTimeoutOrCancelledError):
+            if asyncio.current_task().cancelling():  # which the SDK reports as the second of these
+                raise asyncio.CancelledError from None
             await asyncio.sleep(1)

@@ -1,18 +1,20 @@
 """The judge must be able to fail a run."""
 
+import asyncio
 from collections import Counter
 from dataclasses import replace
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
+from temporalio.client import WorkflowUpdateRPCTimeoutOrCancelledError
 
 from sandbox.models import Entry
 from storefront.audit import Account, Finding, Movement
 from tests.app.rig import an_order
 from tests.chaos import releases
 from tests.chaos.evidence import Evidence, Record
-from tests.chaos.orders import MEDDLING, Story, stories
+from tests.chaos.orders import MEDDLING, Story, stories, through_outages
 from tests.chaos.servers import LostCommits
 from tests.chaos.verdict import MAIL, Doubts, Verdict, disagreements, findings_for, judge
 from workflows.state import OrderStatus, ParcelStatus
@@ -195,6 +197,21 @@ def test_a_double_fails_the_guarded_run_and_is_required_of_the_other():
     assert Verdict(Counter(), Counter(), double, Doubts(settled=1)).failures()
     assert not Verdict(Counter(), Counter(), double).failures()
     assert Verdict(Counter(), Counter(), []).failures()
+
+
+async def test_a_deadline_ends_a_customers_wait_for_an_update():
+    calls = []
+
+    async def update():
+        calls.append(asyncio.current_task().cancel())
+        assert len(calls) == 1
+        try:
+            await asyncio.Future()
+        except asyncio.CancelledError:
+            raise WorkflowUpdateRPCTimeoutOrCancelledError from None
+
+    with pytest.raises(asyncio.CancelledError):
+        await asyncio.create_task(through_outages(update))
 
 
 def test_the_seed_fixes_the_orders_and_the_smallest_run_has_all_meddling():
