@@ -48,6 +48,7 @@ class Shop:
     def __init__(self):
         self.ledger = defaultdict(list)
         self.faults = []
+        self.fault_of = {}  # by order, for when many are sent at once
         self.answer = None
         self.queries = 0
 
@@ -59,7 +60,7 @@ class Shop:
         return [reference for order, reference in self.ledger[kind] if order == order_id]
 
     async def _send(self, kind, order):
-        fault = self.faults.pop(0) if self.faults else None
+        fault = self.faults.pop(0) if self.faults else self.fault_of.pop(order.order_id, None)
         if fault == "decline":
             raise Declined(f"card {order.card} has expired")
         if fault != "lose request":
@@ -121,7 +122,7 @@ class Scene:
         with closing(sqlite3.connect(self.url.removeprefix("sqlite:///"))) as database:
             database.executescript(script)
 
-    async def call(self, name, order_id, fault=None, *, patience=30, **fields):
+    async def call(self, name, order_id, fault=None, *, patience=30, workflow=None, **fields):
         """One attempt, as the workflow `order-<id>` would make it."""
         environment = OnceEnvironment(
             activities=self.shop.activities,
@@ -133,7 +134,7 @@ class Scene:
             environment.info,
             namespace="default",
             task_queue="orders",
-            workflow_id=f"order-{order_id}",
+            workflow_id=workflow or f"order-{order_id}",
         )
         self.shop.faults = [fault] if fault else []
         return await environment.run(getattr(self.shop, name), Order(order_id=order_id, **fields))
@@ -163,9 +164,9 @@ class Scene:
         self.shop.answer = None
         return review
 
-    async def notify(self, subject, id, version, state, data=None):
+    async def notify(self, subject, id, version, state, data=None, sources=()):
         event = {"source": "carrier", "subject": subject, "id": id, "version": version}
-        async with Inbox(self.url, data_converter=self.converter) as inbox:
+        async with Inbox(self.url, sources=sources, data_converter=self.converter) as inbox:
             await inbox.receive(event | {"state": state, "data": data})
 
     async def conflict(self, subject, first="delivered", second="lost"):

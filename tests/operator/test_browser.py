@@ -1,54 +1,15 @@
 """`temporal-once console`, as a process, in headless Chromium."""
 
-import asyncio
-import os
-import shutil
-import sys
-from asyncio.subprocess import PIPE
-from contextlib import asynccontextmanager
+from playwright.async_api import expect
 
-import pytest
-from playwright.async_api import async_playwright, expect
-
+from tests.operator.browsing import browsing, needs_chromium
 from tests.operator.scene import SIGNED
 
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = '"><img src=x onerror=alert(1)></textarea></title><script>alert(2)</script>{{7*7}}'
+OFF_SCREEN = """[...document.querySelectorAll("main td, main .pair, main .badge, main button")]
+    .filter(e => e.getBoundingClientRect().right > 390).map(e => e.outerHTML)"""
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH; set CHROMIUM")
-expect.set_options(timeout=30_000)
-
-
-@asynccontextmanager
-async def browsing(url):
-    """A signed-in page. It fails if anything is loaded from elsewhere, or blocked by the policy."""
-    command = ["-m", "temporal_once.cli", "console", "--db", url, "--port", "0"]
-    console = await asyncio.create_subprocess_exec(sys.executable, *command, stdout=PIPE)
-    try:
-        async with async_playwright() as playwright:
-            browser = await playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-            page = await browser.new_page(viewport={"width": 1280, "height": 860})
-            link = (await console.stdout.readline()).decode().strip()
-            assert link.startswith("http://127.0.0.1:")
-            requests, complaints = [], []
-            page.on("request", lambda request: requests.append(request.url))
-            page.on("console", lambda message: complaints.append(message.text))
-            await page.goto(link)
-            assert "token" not in page.url
-            yield page
-            assert all(request.startswith(link.partition("?")[0]) for request in requests)
-            assert not [text for text in complaints if "409" not in text]
-    finally:
-        console.terminate()
-        await console.wait()
+pytestmark = needs_chromium
 
 
 async def search(page, text):
@@ -56,13 +17,13 @@ async def search(page, text):
     await page.keyboard.press("Enter")
 
 
-async def decide(page, choice, result=None):
+async def decide(page, choice, result=None, button="Close the review"):
     await page.get_by_role("radio", name=choice).check()
     if result:
         await page.get_by_label("What the activity would have returned").fill(result)
     await page.get_by_label("Your name").fill(SIGNED["by"])
     await page.get_by_label("Reason", exact=True).fill(SIGNED["reason"])
-    await page.get_by_role("button", name="Close the review").click()
+    await page.get_by_role("button", name=button).click()
 
 
 async def test_an_order_is_looked_up_and_its_review_settled(scene):
@@ -71,8 +32,8 @@ async def test_an_order_is_looked_up_and_its_review_settled(scene):
     async with browsing(scene.url) as page:
         await expect(page.get_by_role("img", name="1 doubts opened and 0 settled")).to_be_visible()
         await search(page, "1042")
-        await page.wait_for_url("**/operations?q=1042")
-        await page.get_by_role("link", name="charge").click()
+        await page.wait_for_url("**/order?q=1042")
+        await page.get_by_role("link", name="charge").first.click()
         await expect(page.get_by_text("It may or may not have been applied.")).to_be_visible()
         await expect(page.get_by_text("two charges match")).to_be_visible()
         await expect(page.get_by_role("link", name="order-1042").last).to_have_attribute(
@@ -83,7 +44,15 @@ async def test_an_order_is_looked_up_and_its_review_settled(scene):
 
         await page.get_by_role("link", name="Review 1").click()
         await expect(page.get_by_role("radio", name="Acknowledge")).to_be_disabled()
-        await decide(page, "It was applied", '{"id": "by hand", "amount": "12.50"}')
+        await decide(page, "It was applied", '{"id": 98123, "amount": "12.50"}')
+        await expect(page.get_by_role("alert")).to_contain_text(
+            "id: Input should be a valid string"
+        )
+        await expect(page.get_by_label("would have returned")).to_contain_text("98123")
+        await page.get_by_label("would have returned").clear()
+        await page.get_by_label("id", exact=True).fill("98123")
+        await page.get_by_label("amount", exact=True).fill("12.50")
+        await decide(page, "It was applied")
         await expect(page.get_by_text("A person decided that it was applied")).to_be_visible()
 
         await page.get_by_role("link", name="Operations").click()
@@ -96,7 +65,7 @@ async def test_an_order_is_looked_up_and_its_review_settled(scene):
         await page.get_by_label("Reason").fill("the customer has a new card")
         await page.get_by_role("button", name="Reopen").click()
         await expect(page.get_by_text("A person reopened it")).to_be_visible()
-    assert (await scene.call("charge", "1042")).id == "by hand"
+    assert (await scene.call("charge", "1042")).id == "98123"
     await scene.call("charge", "1043")
     assert [order for order, _ in scene.shop.ledger["charge"]] == ["1042", "1043"]
 
@@ -125,6 +94,32 @@ async def test_claims_stand_side_by_side_and_a_stale_decision_is_refused(scene):
         await expect(page.get_by_text("verified", exact=True)).to_be_visible()
 
 
+async def test_the_queue_is_worked_one_by_one_or_by_selection(scene):
+    await scene.unproven("not in the filter")
+    for number in range(4):
+        await scene.conflict(f"parcel-{number}")
+    async with browsing(scene.url) as page:
+        await page.goto(f"{page.url}reviews?source=carrier")
+        await page.get_by_role("link", name="Review 2").click()
+        await page.get_by_role("link", name="Skip").click()
+        await page.get_by_role("radio", name="Enter the state").check()
+        await page.get_by_label("Version").fill("v5")
+        await decide(page, "Keep the stored state", button="Close and go to the next")
+        await expect(page.get_by_role("heading", name="Review 4")).to_be_visible()
+        await page.get_by_role("radio", name="Keep the stored state").check()
+        await page.get_by_role("button", name="Close and go to the next").click()
+
+        await page.get_by_role("link", name="2 open in this filter").click()
+        await page.get_by_label("Select review 5").check()
+        await page.get_by_label("Decision").select_option("keep")
+        await page.get_by_role("button", name="Preview the selected").click()
+        await page.get_by_role("button", name="Close 1 review").click()
+        await expect(page.get_by_role("status")).to_contain_text("1 closed")
+    async with scene.operator() as operator:
+        reasons = [review.reason for review in await operator.reviews(include_closed=True)]
+    assert reasons == [None, None, *[SIGNED["reason"]] * 3]
+
+
 async def test_providers_text_stays_text_and_pages_fit_a_phone_in_both_themes(scene):
     of_operation = await scene.ambiguous(MARKUP, MARKUP, name="charge")
     of_subject = await scene.conflict(MARKUP, second=MARKUP + "x" * 300)
@@ -136,8 +131,9 @@ async def test_providers_text_stays_text_and_pages_fit_a_phone_in_both_themes(sc
             await expect(page.locator("main")).to_contain_text(MARKUP)
             await expect(page.locator("script, main img")).to_have_count(0)
             assert await page.evaluate("document.documentElement.scrollWidth") <= 390, page.url
+            assert await page.evaluate(OFF_SCREEN) == [], page.url
 
-        for path in ("", "reviews", f"operations/{of_operation.operation}"):
+        for path in ("", "reviews", "operations", f"operations/{of_operation.operation}"):
             await page.goto(home + path)
             await check()
         for review in (of_operation, of_subject):
@@ -147,7 +143,7 @@ async def test_providers_text_stays_text_and_pages_fit_a_phone_in_both_themes(sc
         await page.wait_for_url("**/subject?*")
         await check()
         await search(page, MARKUP)
-        await page.wait_for_url("**/operations?*")
+        await page.wait_for_url("**/order?*")
         await check()
 
         for scheme, is_bright in (("light", True), ("dark", False)):

@@ -63,15 +63,11 @@ async def test_a_late_effect_overrides_the_answer_that_the_state_would_give(cli,
     assert "may have been applied after it was closed" in shown.splitlines()[0]
     assert 'A superseded attempt reported success: {"id": "ch_1"' in shown
 
-
-async def test_a_result_that_lacks_the_usual_fields_needs_insisting_on(cli, scene):
-    await scene.call("email", "1")
-    review = await scene.unproven("2")
-    assert "no status query" in await cli("reviews", "recheck", review.id, status=4)
-    resolve = ["reviews", "resolve", review.id, "applied", *BY, "--seen", review.revision]
-    for result in ('{"id": "7"}', '"7"', "null"):
-        assert "amount" in await cli(*resolve, "--result", result, status=4)
-    await cli(*resolve, "--result", "null", "--any-shape")
+    [review] = await cli("reviews", "list", "--json")
+    await cli("reviews", "resolve", review["id"], "acknowledged", *BY, "--seen", review["revision"])
+    answer = (await cli("operations", "show", "1")).splitlines()[0]
+    assert "may have" not in answer and "Not applied" in answer
+    assert "(late effect) was dealt with elsewhere, by on call" in answer
 
 
 async def test_list_filters_and_pages(cli, scene):
@@ -218,6 +214,8 @@ async def test_bad_settings_get_a_message(cli, postgres_url, tmp_path):
     (notes := tmp_path / "notes.txt").write_text("not a database\n" * 100)
     assert "not a database" in await cli("reviews", "list", db=str(notes), status=5)
     assert "TEMPORAL_ONCE_DB" in await cli("reviews", "list", db=None, status=2)
+    assert "no file 'gone.db'" in await cli("reviews", "list", db="gone.db", status=5)
+    assert "Check the path" in await cli("inbox", "replay", "gone.jsonl", status=2)
     for codec in ("nowhere:Codec", "json", "json:loads"):
         assert "--codec" in await cli("reviews", "show", 1, "--codec", codec, status=2)
 
@@ -259,6 +257,9 @@ class Post:
     rows = [line.split() for line in table.splitlines()]
     assert ["ship", "Shop.find_shipment", "1h", "-", "for", "ever", "-"] in rows
     assert "The shop's own number." in table
+    of_the_app = (await cli("keys", "activities")).splitlines()
+    assert sum(line.startswith("capture_payment") for line in of_the_app) == 2  # once a table
+    assert any(line.split()[:2] == ["or", "StripePayments.find_capture"] for line in of_the_app)
     await cli("keys", "json", status=3)
     await cli("keys", "nowhere", status=2)
 
@@ -302,7 +303,7 @@ async def test_doctor_names_what_is_waiting(cli, scene):
     await scene.unproven("1")
     await scene.call("charge", "2", amount="1" * 400_000)
     scene.sql("""
-        UPDATE once_operations SET claimed_at = claimed_at - 7200, check_at = check_at - 7200;
+        UPDATE once_operations SET stops_at = stops_at - 7200, check_at = check_at - 7200;
         INSERT INTO once_outbox (namespace, workflow_id, topic, bounced, created_at, due_at)
         VALUES ('default', 'order-1', 'topic', 0, unixepoch() - 600, 0);
     """)

@@ -1,44 +1,15 @@
 """The console over HTTP: who gets in, and what bad requests get."""
 
+import asyncio
 import re
-from contextlib import asynccontextmanager
 
-import httpx
 import pytest
-from starlette.applications import Starlette
-from starlette.routing import Mount
 
 from temporal_once import ConfigurationError
 from temporal_once.console import Console, access
 from tests.operator.scene import CARD, SIGNED, Scene
+from tests.operator.visiting import TOKEN, filled_in, hidden_in, is_open, visiting, words_of
 from tests.support.codec import encrypting
-
-TOKEN = "a token of some length"
-
-
-@asynccontextmanager
-async def visiting(url, *, under="", **options):
-    console = Console(url, token=TOKEN, **options)
-    app = Starlette(routes=[Mount(under, console)]) if under else console
-    transport, base = httpx.ASGITransport(app), f"http://localhost{under}"
-    try:
-        async with httpx.AsyncClient(transport=transport, base_url=base) as browser:
-            browser.follow_redirects = True
-            await browser.get("/", params={"token": TOKEN})
-            yield browser
-    finally:
-        await console.__aexit__()
-
-
-async def filled_in(browser, review, **fields):
-    page = await browser.get(f"/reviews/{review.id}")
-    hidden = dict(re.findall(r'type="hidden" name="(\w+)" value="(\w+)"', page.text))
-    return {**hidden, **SIGNED, "decision": "not_applied", **fields}
-
-
-async def is_open(scene, review):
-    async with scene.operator() as operator:
-        return (await operator.review(review.id)).closed_at is None
 
 
 async def test_nothing_is_shown_or_changed_without_the_token(scene):
@@ -86,7 +57,8 @@ async def test_only_its_own_forms_and_host_names_are_accepted(scene, sign_in):
             response = await browser.post(path, data=form | changed, headers=headers)
             assert response.status_code == 403
         for host in ("shop.example", "localhost.shop.example"):
-            assert (await browser.get("/", headers={"host": host})).status_code == 400
+            refused = await browser.get("/", headers={"host": host})
+            assert refused.status_code == 400 and "--allow-host" in refused.text
         assert (await browser.get("/", headers={"host": "[::1]:8234"})).status_code == 200
         assert await is_open(scene, review)
         await browser.post(path, data=form, headers={"origin": "http://localhost"})
@@ -141,6 +113,12 @@ async def test_bad_requests_get_a_message_and_change_nothing(scene_on_each):
             "/operations?q=%00&self=1": 200,
             f"/operations?before=-{huge}": 200,
             f"/reviews?after={huge}": 200,
+            "/reviews?activity=%00&source=%ff&self=1": 200,
+            "/reviews?kind=urgent": 400,
+            "/reviews.csv?older_than=soon": 400,
+            "/order?q=%00": 200,
+            "/order?q=%00=%00": 200,
+            "/order?q=": 200,
             "/?span=never": 200,
         }.items():
             assert (await browser.get(address)).status_code == status, address
@@ -191,3 +169,80 @@ async def test_a_gap_is_shown_and_acknowledged_as_it_was_seen(scene, cli):
         form = await filled_in(browser, review, decision="acknowledged")
         assert (await browser.post(f"/reviews/{review.id}", data=form)).status_code == 200
         assert not await is_open(scene, review)
+
+
+async def test_signing_out_ends_the_visit_even_when_read_only(scene):
+    await scene.call("charge", "1")
+    async with visiting(scene.url, read_only=True) as browser:
+        [csrf] = re.findall(r'name="csrf" value="(\w+)"', (await browser.get("/")).text)
+        assert (
+            await browser.post("/", data={"csrf": csrf, "action": "sign-out"})
+        ).status_code == 401
+        assert (await browser.get("/operations")).status_code == 401
+
+
+async def test_a_double_click_succeeds_and_another_decision_does_not(scene):
+    of_operation, of_subject = await scene.unproven("1"), await scene.conflict("parcel")
+    await scene.attempt("charge", "2", "decline")
+    declined = f"/operations/{(await scene.find('charge', '2')).id}"
+    async with visiting(scene.url) as browser:
+        receipt = {"decision": "applied", "field.id": "ch_1", "field.amount": "12.50"}
+        for path, form, other in (
+            (f"/reviews/{of_operation.id}", receipt, {"field.id": "ch_2"}),
+            (f"/reviews/{of_subject.id}", {"decision": "2"}, {"decision": "keep"}),
+            (declined, {}, {"reason": "another"}),
+        ):
+            form = hidden_in(await browser.get(path)) | SIGNED | form
+            clicks = await asyncio.gather(*(browser.post(path, data=form) for _ in range(2)))
+            clicks.append(await browser.post(path, data=form))
+            assert [click.status_code for click in clicks] == [200] * 3, path
+            assert "Nothing was changed" in (await browser.post(path, data=form | other)).text
+        page = words_of(await browser.get(f"/reviews/{of_operation.id}"))
+    assert "It was applied" in page and "resolved_" not in page
+
+
+async def test_a_later_page_whose_reviews_have_closed_shows_the_rest(scene):
+    review = await scene.conflict("parcel")
+    async with visiting(scene.url) as browser:
+        assert "Review 1: carrier" in words_of(await browser.get(f"/reviews?after={review.id}"))
+        hidden = words_of(await browser.get("/reviews?kind=no_proof"))
+    assert "hides 1 open review" in hidden and "Nothing needs a person" not in hidden
+
+
+async def test_an_unusual_state_is_confirmed_and_what_was_typed_stays(scene):
+    review = await scene.conflict("parcel")
+    path = f"/reviews/{review.id}"
+    async with visiting(scene.url) as browser:
+        blank = (await browser.get(path)).text
+        assert 'value="delivered"' in blank and 'value="4"' in blank and "porch" in blank
+        form = await filled_in(browser, review, decision="replace", state="lost", version="5")
+        for changed, question in (
+            ({"state": "lsot"}, "only delivered, lost"),
+            ({"state": "Delivred"}, "Is it 'delivered'?"),
+            ({"version": "55"}, "far beyond 4"),
+            ({"data": "7"}, "The stored data is an object"),
+        ):
+            page = await browser.post(path, data=form | changed)
+            assert question in words_of(page) and 'name="confirm"' in page.text
+            assert 'value="replace" required checked' in page.text
+        page = await browser.post(path, data=form | {"version": "v5"})
+        assert "whole number" in page.text and 'value="v5"' in page.text
+        await browser.post(path, data=form | {"state": "returned", "confirm": "on"})
+    async with scene.operator() as operator:
+        subject = (await operator.subject("carrier", "parcel")).subject
+    assert (subject.state, subject.version) == ("returned", 5)
+    assert subject.data.value == {"place": "porch"}
+
+
+async def test_a_conflict_shows_how_its_claims_differ_and_which_was_chosen(scene, cli):
+    review = await scene.conflict("parcel", second="delivered")
+    assert re.search(r'data.place +"porch" +"depot"', await cli("reviews", "show", review.id))
+    async with visiting(scene.url) as browser:
+        path = f"/reviews/{review.id}"
+        assert 'Delivery 2 is right delivered, data.place "depot"' in words_of(
+            await browser.get(path)
+        )
+        closed = await browser.post(path, data=await filled_in(browser, review, decision="2"))
+        log = await browser.get("/subject?source=carrier&subject=parcel")
+    assert "Delivery 1 overruled" in words_of(closed) and "Delivery 2 upheld" in words_of(closed)
+    assert "overruled" in log.text and "is-applied" not in closed.text + log.text

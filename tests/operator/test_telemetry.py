@@ -84,8 +84,10 @@ async def test_metrics_and_logs_tell_the_story_without_payloads(
 
         async with scene.operator() as operator:
             [review] = await operator.reviews()
-            await operator.resolve(review.id, "applied", seen=review.revision, result={}, **SIGNED)
-        assert await waiting.result() == {}
+            receipt = {"id": "by hand", "amount": "12.50"}
+            decision = {"seen": review.revision, "result": receipt, **SIGNED}
+            await operator.resolve(review.id, "applied", **decision)
+        assert await waiting.result() == receipt
         await eventually(lambda: gauges_show(open_reviews=0, oldest_doubt_seconds=0), every=0.2)
 
     for outcome, calls in {
@@ -98,6 +100,7 @@ async def test_metrics_and_logs_tell_the_story_without_payloads(
     assert value(samples, "doubts", operation="charge") == 1
     assert value(samples, "doubts", operation="email") == 1
     assert value(samples, "oldest_doubt_seconds") > 0
+    assert value(samples, "oldest_review_seconds") > 0
     assert value(samples, "status_queries", answer="error") >= 1
     assert value(samples, "status_queries", answer="applied") >= 1
     assert value(samples, "time_to_settle_count", operation="charge") >= 1

@@ -64,10 +64,11 @@ def test_its_migration_is_frozen():
 
 
 async def test_every_record_review_and_notification_reads_as_it_did(database_url, shown_then):
+    shown_then[0]["operation"]["state"] = "in_doubt"  # it was running, and its lease has ended
     async with Operator(database_url, data_converter=converter) as operator:
         assert as_far_as(await everything_shown(operator), shown_then) == shown_then
         states = (await operator.overview()).states
-        assert all(states[state] for state in State)
+        assert all(states[state] for state in State if state is not State.RUNNING)
         for order in ("Zoë 1042", "running"):  # the second was still in the index queue
             assert len(await operator.operations(search=order)) == 1
         [reopened] = await operator.operations(search="reopened")

@@ -4,6 +4,7 @@ import math
 
 from msgspec.structs import replace
 
+from temporal_once._rules.durations import duration
 from temporal_once._rules.keys import generation_id
 from temporal_once._rules.proof import release, stopped_for
 from temporal_once._rules.record import ACKNOWLEDGED, Change, Policy, Record, Serialized, move
@@ -15,6 +16,10 @@ from temporal_once._rules.trust import ERASED_KEY
 from temporal_once.errors import DecisionRefused
 
 MAX_SIGNATURE_CHARACTERS = 2_000
+
+
+class Unusual(DecisionRefused):
+    """It looks like a slip. If it is meant, make the decision again and confirm it."""
 
 
 def sign(by: str, reason: str) -> Signature:
@@ -49,10 +54,15 @@ def applied(record: Record, policy: Policy, kind: ReviewKind, outcome: Outcome) 
         return move(record, policy, "resolved_undone", State.UNDONE)
     if record.state not in (State.OPEN, *UNANSWERED, *kind.handling.corrects):
         raise _only_acknowledge(record)
-    if outcome.undeliverable:
-        raise DecisionRefused(f"{outcome.undeliverable} Give another result.")
-    change = conclude(record, policy, "resolved_applied", outcome)
+    change = conclude(record, policy, "resolved_applied", _deliverable(outcome))
     return replace(change, closes=(*change.closes, kind))
+
+
+def corrected(record: Record, policy: Policy, outcome: Outcome) -> Change:
+    """Replace a result that a person gave. The journal keeps the old one."""
+    change = conclude(record, policy, "corrected", _deliverable(outcome))
+    old = Serialized(record.result, record.result_size) if record.result else None
+    return replace(change, evidence=old)
 
 
 def not_applied(record: Record, policy: Policy, kind: ReviewKind) -> Change:
@@ -63,7 +73,7 @@ def not_applied(record: Record, policy: Policy, kind: ReviewKind) -> Change:
     if wait > 0:
         raise DecisionRefused(
             f"A request for {record.name} {record.id} may still be on its way to the provider. "
-            f"Check the provider again in {math.ceil(wait)} s, then decide."
+            f"Check the provider again in {duration(math.ceil(wait))}, then decide."
         )
     change = release(_vouched_for(record), policy, "resolved_not_applied")
     return replace(change, closes=(*change.closes, kind))
@@ -73,7 +83,7 @@ def acknowledged(record: Record, policy: Policy, kind: ReviewKind) -> Change:
     """A person has seen the review and dealt with it outside the store."""
     if record.state in UNANSWERED and kind.handling.awaits_outcome:
         raise DecisionRefused(
-            f"{record.name} {record.id} is {record.state}, and would wait unseen without this "
+            f"{_standing(record)}, and would wait unseen without this "
             "review. Resolve it as applied or as not applied."
         )
     if kind is ReviewKind.UNVERIFIED:
@@ -92,8 +102,7 @@ def reopened(record: Record, policy: Policy) -> Change:
         raise DecisionRefused(f"An undo has closed {record.name} {record.id}. Use a new key.")
     if record.state not in REFUSED:
         raise DecisionRefused(
-            f"{record.name} {record.id} is {record.state}. Only a declined or voided operation "
-            "can be reopened."
+            f"{_standing(record)}. Only a declined or voided operation can be reopened."
         )
     generation = record.generation + 1
     fields = {
@@ -116,13 +125,22 @@ def imported(
     """An effect from before the activity was guarded, or whose record is lost."""
     if record.state not in (State.OPEN, State.VOIDED) or record.key == ERASED_KEY:
         raise DecisionRefused(
-            f"{record.name} {record.id} is {record.state}, and only an operation with no record, "
+            f"{_standing(record)}, and only an operation with no record, "
             "or one that was never sent, can be imported. Decide its review, if it has one."
         )
+    sent = replace(record, sends=max(record.sends, 1))
+    change = conclude(sent, policy, "imported", _deliverable(outcome))
+    return replace(change, payloads=change.payloads + payloads)
+
+
+def _deliverable(outcome: Outcome) -> Outcome:
     if outcome.undeliverable:
         raise DecisionRefused(f"{outcome.undeliverable} Give another result.")
-    change = conclude(replace(record, sends=max(record.sends, 1)), policy, "imported", outcome)
-    return replace(change, payloads=change.payloads + payloads)
+    return outcome
+
+
+def _standing(record: Record) -> str:
+    return f"{record.name} {record.id} is {record.state.replace('_', ' ')}"
 
 
 def _vouched_for(record: Record) -> Record:
@@ -132,6 +150,6 @@ def _vouched_for(record: Record) -> Record:
 
 def _only_acknowledge(record: Record) -> DecisionRefused:
     return DecisionRefused(
-        f"{record.name} {record.id} is {record.state}, which this decision would not change. "
+        f"{_standing(record)}, which this decision would not change. "
         "Put things right at the provider, then acknowledge the review."
     )

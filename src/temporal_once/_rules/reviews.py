@@ -198,6 +198,14 @@ class ReviewKind(StrEnum):
 
 
 WAITING_REVIEWS = tuple(kind for kind in ReviewKind if kind.handling.awaits_outcome)
+LEFT_BEHIND = (ReviewKind.UNCOLLECTED, ReviewKind.ABANDONED)
+AUDIT_BREAKS = (
+    ReviewKind.DOUBLED,
+    ReviewKind.UNKNOWN,
+    ReviewKind.DENIED,
+    ReviewKind.MISSING,
+    ReviewKind.MISMATCH,
+)
 
 
 class ReviewRequest(NamedTuple):

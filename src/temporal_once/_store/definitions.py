@@ -6,6 +6,7 @@ import msgspec
 from sqlalchemy import Connection, select, update
 
 from temporal_once._rules.record import Definition, Policy
+from temporal_once._rules.results import ResultType, TypedDefinition
 from temporal_once._store.expressions import Now, insert_if_absent
 from temporal_once._store.tables import definitions
 
@@ -24,9 +25,17 @@ def declare(connection: Connection, declared: Sequence[Definition]) -> dict[str,
         ours = definitions.c.name == definition.name
         stored = connection.execute(select(definitions.c.policy).where(ours).with_for_update())
         policy = definition.policy.following(msgspec.json.decode(stored.scalar_one(), type=Policy))
-        text = msgspec.json.encode(policy).decode()
-        connection.execute(update(definitions).where(ours).values(policy=text))
+        latest = {"policy": msgspec.json.encode(policy).decode()}
+        if isinstance(definition, TypedDefinition):
+            latest["result_type"] = msgspec.json.encode(definition.result_type).decode()
+        connection.execute(update(definitions).where(ours).values(latest))
     return load(connection)
+
+
+def result_type(connection: Connection, name: str) -> ResultType:
+    """As the latest worker to start declared it."""
+    stored = connection.scalar(select(definitions.c.result_type).where(definitions.c.name == name))
+    return msgspec.json.decode(stored or "{}", type=ResultType)
 
 
 def load(connection: Connection) -> dict[str, Definition]:

@@ -2,19 +2,19 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, exists, func, select
+from sqlalchemy import ColumnElement, Connection, case, exists, func, select
 
-from temporal_once._rules.states import State
+from temporal_once._rules.states import UNANSWERED, State
 from temporal_once._rules.text import as_operation_id
 from temporal_once._store.driver import driver_of
 from temporal_once._store.expressions import Now, sql_literal
 from temporal_once._store.fast_path import first_attempt, whole_journal
 from temporal_once._store.operations import by_reference
 from temporal_once._store.records import to_text
-from temporal_once._store.reviews import IS_OPEN, list_reviews
+from temporal_once._store.reviews import IS_OPEN
 from temporal_once._store.search_index import first_workflow
-from temporal_once._store.tables import operations, reviews
-from temporal_once._store.views import NoSuchItem, OperationView, Review
+from temporal_once._store.tables import journal, operations, reviews
+from temporal_once._store.views import NoSuchItem, OperationView
 
 # The conditions of two partial indexes. SQLite uses one only if a query has its very literals.
 IS_UNSETTLED = operations.c.check_at.is_not(None)
@@ -22,8 +22,32 @@ IS_UNUSUAL = operations.c.state.not_in([sql_literal(State.RUNNING), sql_literal(
 UNATTENDED_AFTER_SECONDS = 600
 IS_UNATTENDED = IS_UNSETTLED & (operations.c.check_at < Now() - UNATTENDED_AFTER_SECONDS)
 
+# Only a worker stores that a lease has ended, and there may be none left.
+_IS_LAPSED = (operations.c.state == State.RUNNING.value) & (operations.c.stops_at <= Now())
+IS_IN_DOUBT = (operations.c.state == State.IN_DOUBT.value) | _IS_LAPSED
+
+
+def _doubt_began() -> ColumnElement[float]:
+    """A resend carries a doubt along, and a lease can end long before anyone journals that."""
+    entry, earlier = journal.alias("entry"), journal.alias("earlier")
+    stopped = operations.c.stops_at
+    answered = select(func.coalesce(func.max(earlier.c.revision), 0)).where(
+        earlier.c.operation == operations.c.serial,
+        earlier.c.state.not_in(sorted(state.value for state in UNANSWERED)),
+    )
+    first = select(func.min(case((stopped < entry.c.at, stopped), else_=entry.c.at))).where(
+        entry.c.operation == operations.c.serial,
+        entry.c.state == State.IN_DOUBT.value,
+        entry.c.revision > answered.correlate(operations).scalar_subquery(),
+    )
+    return func.coalesce(first.correlate(operations).scalar_subquery(), stopped)
+
+
+DOUBT_BEGAN = _doubt_began()
 _VIEW = [
-    *(operations.c[field] for field in OperationView.model_fields if field in operations.c),
+    *(c for c in operations.c if c.name in OperationView.model_fields and c.name != "state"),
+    case((_IS_LAPSED, State.IN_DOUBT.value), else_=operations.c.state).label("state"),
+    case((IS_IN_DOUBT, DOUBT_BEGAN)).label("in_doubt_since"),
     exists().where(reviews.c.operation == operations.c.id, IS_OPEN).label("under_review"),
     IS_UNATTENDED.label("unattended"),
 ]
@@ -65,8 +89,8 @@ def find_operation(connection: Connection, given: str) -> OperationView:
 
 
 def journal_of(connection: Connection, serial: int) -> list[JournalEntry]:
-    journal = whole_journal(serial).subquery()
-    ordered = select(journal).order_by(journal.c.revision, journal.c.note != 0, journal.c.at)
+    whole = whole_journal(serial).subquery()
+    ordered = select(whole).order_by(whole.c.revision, whole.c.note != 0, whole.c.at)
     entries = list(map(JournalEntry._make, connection.execute(ordered)))
     if entries and (run_id := entries[0].detail) and not run_id.startswith("{"):
         workflow = select(first_workflow(driver_of(connection), operations))
@@ -75,12 +99,3 @@ def journal_of(connection: Connection, serial: int) -> list[JournalEntry]:
         )
         entries[0] = entries[0]._replace(detail=to_text(detail))
     return entries
-
-
-def history_of(
-    connection: Connection, of: OperationView
-) -> tuple[list[JournalEntry], list[Review], OperationView | None]:
-    """Its journal, its reviews and its undo."""
-    undo = list_operations(connection, operations.c.id == of.undo) if of.undo else []
-    found = list_reviews(connection, operation=of.id)
-    return journal_of(connection, of.serial), found, next(iter(undo), None)

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select, text
 
+from temporal_once._rules.reviews import AUDIT_BREAKS, LEFT_BEHIND, ReviewKind
 from temporal_once._rules.states import State
-from temporal_once._store import audit_progress, definitions, reviews
+from temporal_once._store import audit_progress, definitions, review_queue, reviews
 from temporal_once._store.driver import driver_of
 from temporal_once._store.expressions import Now
 from temporal_once._store.operation_views import (
+    DOUBT_BEGAN,
+    IS_IN_DOUBT,
     IS_UNATTENDED,
     IS_UNSETTLED,
     IS_UNUSUAL,
@@ -31,23 +34,35 @@ class Backlog(NamedTuple):
 
     in_doubt: int
     oldest_doubt_seconds: float
+    unattended: int
     open_reviews: int
+    oldest_review_seconds: float
+    open_gaps: int
+    effects_left_behind: int
+    audit_breaks: int
+    unfinished_audits: int
     outbox_messages: int
     outbox_lag_seconds: float
 
 
 def backlog(connection: Connection) -> Backlog:
-    in_doubt = IS_UNSETTLED & (operations.c.state == State.IN_DOUBT.value)
-    doubts = select(func.count(), Now() - func.min(operations.c.claimed_at)).where(in_doubt)
+    doubts = select(func.count(), Now() - func.min(DOUBT_BEGAN)).select_from(operations)
     messages = select(func.count(), Now() - func.min(outbox.c.created_at))
-    doubt_count, doubt_age = connection.execute(doubts).one()
+    doubt_count, doubt_age = connection.execute(doubts.where(IS_UNSETTLED, IS_IN_DOUBT)).one()
     message_count, lag = connection.execute(messages).one()
+    kinds = review_queue.count_by_kind(connection, review_queue.ReviewFilter())
     return Backlog(
-        doubt_count,
-        doubt_age or 0.0,
-        reviews.count_open(connection),
-        message_count,
-        lag or 0.0,
+        in_doubt=doubt_count,
+        oldest_doubt_seconds=doubt_age or 0.0,
+        unattended=connection.execute(_COUNT.where(IS_UNATTENDED)).scalar_one(),
+        open_reviews=reviews.count_open(connection),
+        oldest_review_seconds=review_queue.longest_wait(connection),
+        open_gaps=kinds[ReviewKind.LOST_COMMITS],
+        effects_left_behind=sum(kinds[kind] for kind in LEFT_BEHIND),
+        audit_breaks=sum(kinds[kind] for kind in AUDIT_BREAKS),
+        unfinished_audits=sum(bool(each.unfinished_since) for each in audits(connection)),
+        outbox_messages=message_count,
+        outbox_lag_seconds=lag or 0.0,
     )
 
 
@@ -57,7 +72,9 @@ def overview(connection: Connection) -> Overview:
     for state, count in connection.execute(unusual.group_by(operations.c.state)):
         states[State(state)] = count
     running = _COUNT.where(IS_UNSETTLED, operations.c.state == State.RUNNING.value)
-    states[State.RUNNING] = connection.execute(running).scalar_one()
+    states[State.RUNNING] = connection.execute(running.where(~IS_IN_DOUBT)).scalar_one()
+    waiting = backlog(connection)
+    states[State.IN_DOUBT] = waiting.in_doubt
     estimate = _estimate(connection)
     estimated = estimate > _COUNT_EXACTLY_UP_TO
     total = estimate if estimated else connection.execute(_COUNT).scalar_one()
@@ -68,7 +85,7 @@ def overview(connection: Connection) -> Overview:
         estimated=estimated,
         first_at=connection.scalar(first),
         audits=audits(connection),
-        **backlog(connection)._asdict(),
+        **waiting._asdict(),
     )
 
 
@@ -133,10 +150,6 @@ def task_queues(connection: Connection) -> list[tuple[str, str]]:
     recent = places.order_by(operations.c.serial.desc()).limit(_RECENT_OPERATIONS).subquery()
     rows = connection.execute(select(recent).union(places.where(IS_UNSETTLED)))
     return sorted((namespace, task_queue) for namespace, task_queue in rows)
-
-
-def unattended(connection: Connection) -> int:
-    return connection.execute(_COUNT.where(IS_UNATTENDED)).scalar_one()
 
 
 def largest_results(connection: Connection, at_least: int) -> dict[str, int]:

@@ -1,10 +1,11 @@
 """Reads sources, subjects, deliveries and findings, a page at a time."""
 
+from collections.abc import Collection, Iterable
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, Select, Table, func, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Select, Table, func, select, tuple_
 
 from temporal_once._rules.notifications import Decision
 from temporal_once._rules.subjects import SourceRules, SubjectRecord
@@ -13,6 +14,13 @@ from temporal_once._store.tables import deliveries, findings, sources, subjects
 from temporal_once._store.views import Finding, LogEntry, Subject
 
 decode_record = msgspec.json.Decoder(SubjectRecord).decode
+_IN_ANY_SOURCE = subjects.c.source.in_(select(sources.c.name))  # so that the primary key serves
+_RECENT_REPORTS = 10_000
+
+
+class SubjectKey(NamedTuple):
+    source: str
+    subject: str
 
 
 def rules_of(connection: Connection, source: str) -> SourceRules | None:
@@ -30,7 +38,7 @@ def list_subjects(
     key = subjects.c.source, subjects.c.subject
     query = select(subjects).where(*matching(subjects, equal)).order_by(*key).limit(limit)
     if equal.get("subject") and not equal.get("source"):
-        query = query.where(subjects.c.source.in_(select(sources.c.name)))  # so the key serves
+        query = query.where(_IN_ANY_SOURCE)
     found = []
     for row in connection.execute(query.where(tuple_(*key) > after) if after else query):
         record = decode_record(row.head)
@@ -46,14 +54,44 @@ def find_subject(connection: Connection, source: str, subject: str) -> Subject |
     return next(iter(list_subjects(connection, 1, source=source, subject=subject)), None)
 
 
-def search_subjects(connection: Connection, name: str, limit: int) -> list[Subject]:
+def named(connection: Connection, name: str, limit: int | None) -> list[SubjectKey]:
     """In any source: the subject of this name, and those below it, such as `name/parcel`."""
-    found = []
-    for source in connection.scalars(select(sources.c.name).order_by(sources.c.name)).all():
-        found += list_subjects(connection, 1, source=source, subject=name)
-        following = list_subjects(connection, limit, (source, f"{name}/"), source=source)
-        found += [below for below in following if below.subject.startswith(f"{name}/")]
-    return found[:limit]
+    below = (subjects.c.subject >= f"{name}/") & (subjects.c.subject < f"{name}0")
+    return [
+        *exactly_named(connection, [name]),
+        *_keys_where(connection, below, limit),
+    ][:limit]
+
+
+def exactly_named(connection: Connection, names: Collection[str]) -> list[SubjectKey]:
+    return _keys_where(connection, subjects.c.subject.in_(names), None) if names else []
+
+
+def _keys_where(
+    connection: Connection, which: ColumnElement[bool], limit: int | None
+) -> list[SubjectKey]:
+    key = subjects.c.source, subjects.c.subject
+    query = select(*key).where(_IN_ANY_SOURCE, which).order_by(*key).limit(limit)
+    return list(map(SubjectKey._make, connection.execute(query)))
+
+
+def find_subjects(connection: Connection, keys: Iterable[SubjectKey]) -> list[Subject]:
+    return [found for key in keys if (found := find_subject(connection, *key))]
+
+
+def known_states(connection: Connection, key: SubjectKey) -> list[str]:
+    """The states that the subject has had, and those that its source has lately reported."""
+    found: set[str | None] = set()
+    for table in (deliveries, findings):
+        latest = select(table.c.source, table.c.state).order_by(table.c.number.desc())
+        recent = latest.limit(_RECENT_REPORTS).subquery()
+        own = select(table.c.state).where(*matching(table, key._asdict()))
+        found.update(
+            connection.scalars(
+                own.union(select(recent.c.state).where(recent.c.source == key.source))
+            )
+        )
+    return sorted(filter(None, found))
 
 
 def due_for_query(connection: Connection, source: str, limit: int) -> list[str]:
@@ -66,7 +104,16 @@ def list_log(connection: Connection, limit: int, after: int, **equal: str | None
     return list(map(LogEntry.model_validate, connection.execute(page)))
 
 
-def list_findings(connection: Connection, limit: int, after: int, **equal: str) -> list[Finding]:
+def before_latest(connection: Connection, key: SubjectKey, count: int) -> int | None:
+    """The number of the delivery that precedes the subject's last `count`, if there is one."""
+    numbers = select(deliveries.c.number).where(*matching(deliveries, key._asdict()))
+    number: int | None = connection.scalar(
+        numbers.order_by(deliveries.c.number.desc()).offset(count).limit(1)
+    )
+    return number
+
+
+def list_findings(connection: Connection, /, limit: int, after: int, **equal: str) -> list[Finding]:
     page = _numbered(findings, after, equal).order_by(findings.c.number).limit(limit)
     return list(map(Finding.model_validate, connection.execute(page)))
 

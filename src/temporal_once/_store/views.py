@@ -27,6 +27,7 @@ class OperationView(View):
     name: str
     key: Json[dict[str, str]]
     state: State
+    """`in_doubt` as soon as its sender's lease has ended, though no worker may have looked."""
     revision: int
     generation: int
     sends: int
@@ -38,6 +39,10 @@ class OperationView(View):
     result_size: int
     created_at: datetime
     updated_at: datetime
+    in_doubt_since: datetime | None
+    """When the present doubt began."""
+    check_at: datetime | None
+    """While it is unsettled: when a sweeper should next look at it."""
     under_review: bool
     unattended: bool
     """It is unsettled, and no sweeper has come for it long after it fell due."""
@@ -90,6 +95,8 @@ class Review(View):
     resolution: str | None
     closed_by: str | None
     reason: str | None
+    reference: str | None = None
+    """What the provider knows it by: an operation's reference, or a subject. `Operator` sets it."""
 
     @property
     def is_of_the_store(self) -> bool:
@@ -99,6 +106,16 @@ class Review(View):
     def lacks_record(self) -> bool:
         """It is about a reference that only the provider's books know."""
         return self.operation is not None and self.name is None
+
+
+class ReviewCounts(View):
+    """How many reviews match a filter, and how many would with another value for one part of it."""
+
+    total: int
+    kinds: dict[ReviewKind, int]
+    activities: dict[str, int]
+    sources: dict[str, int]
+    older_than: dict[str, int]
 
 
 class SubjectReview(Review):
@@ -137,6 +154,8 @@ class LogEntry(SubjectData):
     state: str
     decision: Decision
     reason: Reason
+    upheld: bool | None = None
+    """If a review has settled a dispute over it: whether it was right. `Operator` fills it in."""
 
 
 class Finding(SubjectData):

@@ -50,6 +50,7 @@ def run_async(command: Callable[Params, Coroutine[Any, Any, None]]) -> Callable[
     def run(*args: Params.args, **keywords: Params.kwargs) -> None:
         import asyncio
 
+        from temporal_once._rules.decisions import Unusual
         from temporal_once._store.views import NoSuchItem
         from temporal_once.errors import ConfigurationError, DecisionRefused, StoreUnavailable
 
@@ -59,6 +60,8 @@ def run_async(command: Callable[Params, Coroutine[Any, Any, None]]) -> Callable[
                 runner.run(command(*args, **keywords))
         except NoSuchItem as error:
             raise Failure(str(error), Exit.NOT_FOUND) from None
+        except Unusual as error:
+            raise Failure(f"{error} If you mean it, add --confirm.", Exit.REFUSED) from None
         except DecisionRefused as error:
             raise Failure(str(error), Exit.REFUSED) from None
         except ConfigurationError as error:
@@ -84,6 +87,12 @@ def load(name: str) -> Any:
 
 def _database(_: click.Context, __: click.Parameter, given: str) -> str:
     if not os.path.isfile(given):
+        if given.lower().endswith((".db", ".sqlite", ".sqlite3")) and ":/" not in given:
+            raise Failure(
+                f"There is no file {given!r} from {os.getcwd()}. Check the path, or give the "
+                f"workers' URL, such as sqlite:///{given}.",
+                Exit.UNAVAILABLE,
+            )
         return given
     from sqlalchemy import URL
 

@@ -19,6 +19,7 @@ from temporal_once.cli.common import (
     run_async,
     say,
 )
+from temporal_once.cli.options import InputFile
 
 if TYPE_CHECKING:
     from temporalio.converter import DataConverter
@@ -33,6 +34,10 @@ DECISIONS = ("applied", "stale", "duplicate", "review")
 SECRETS = "TEMPORAL_ONCE_WEBHOOK_SECRETS"
 _SUBJECT = ("source", "subject", "version", "state", "awaiting_verification", "open_reviews")
 _DELIVERY = ("number", "at", "source", "id", "subject", "version", "state", "decision", "reason")
+_NO_MATCH = (
+    "Nothing matches. Names match whole, in case and without URL encoding. Leave the options out "
+    "to see all that there is."
+)
 _REVIEW = ("source", "subject", "kind", "summary")
 
 
@@ -58,7 +63,7 @@ sources_option = click.option(
 source_option = click.option("--source", help="Only this source.")
 # A byte that is not UTF-8 survives reading, so that only its own line is refused.
 file_argument = click.argument(
-    "file", type=click.File(encoding="utf-8-sig", errors="surrogateescape")
+    "file", type=InputFile(encoding="utf-8-sig", errors="surrogateescape")
 )
 
 
@@ -172,6 +177,7 @@ async def log(db: str, after: int, as_json: bool, **which: str | None) -> None:
     """List deliveries with their decisions, oldest first."""
     from temporal_once.inbox import Inbox
 
+    which = {name: given and unicodedata.normalize("NFC", given) for name, given in which.items()}
     async with Inbox(db, create=False) as box:
         pages = _pages(
             lambda last: box.log(after=last.number if last else after, limit=PAGE, **which),
@@ -273,9 +279,7 @@ async def _pages(
         last = page[-1]
 
 
-async def _show(
-    pages: AsyncIterator[Rows], *, as_json: bool, empty: str = "Nothing matches."
-) -> None:
+async def _show(pages: AsyncIterator[Rows], *, as_json: bool, empty: str = _NO_MATCH) -> None:
     shown = False
     async for rows in pages:
         if as_json:

@@ -1,10 +1,12 @@
 """`temporal-once keys`."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import click
 
+from temporal_once._rules.durations import duration
 from temporal_once.cli.common import (
     Exit,
     Failure,
@@ -62,7 +64,7 @@ def keys(modules: tuple[str, ...], strict: bool, as_json: bool) -> None:
             "retention",
             "undoes",
         ]
-        print_table(headings, map(_policy_row, found))
+        print_table(headings, _policy_rows(found))
     if any(field.warning for declared in found for field in declared.key):
         say("A key field that changes on a retry or a reset makes a second operation.", err=True)
         if strict:
@@ -70,22 +72,27 @@ def keys(modules: tuple[str, ...], strict: bool, as_json: bool) -> None:
 
 
 def _key_rows(found: Sequence["Declared"]) -> Iterator[Sequence[object]]:
-    for declared in found:
+    distinct = {(declared.name, *declared.key): declared for declared in found}
+    for declared in distinct.values():
         for position, field in enumerate(declared.key):
             notes = [field.warning and f"(!) {field.warning}.", field.description]
             description = " ".join(" ".join(filter(None, notes)).split())
             yield "" if position else declared.name, field.name, description or None
 
 
-def _policy_row(declared: "Declared") -> Sequence[object]:
-    from temporal_once.operator.wording import duration
+def _policy_rows(found: Sequence["Declared"]) -> Iterator[Sequence[object]]:
+    """Implementations that share a name are alternatives for one operation."""
+    for _, same in groupby(found, lambda declared: declared.name):
+        for position, declared in enumerate(same):
+            yield "  or" if position else declared.name, *_policy(declared)
 
+
+def _policy(declared: "Declared") -> Sequence[object]:
     def shown(seconds: float | None, otherwise: str | None) -> str | None:
         return otherwise if seconds is None else duration(seconds)
 
     without = "transactional" if declared.transactional else "none"
     return (
-        declared.name,
         (declared.status_query or without) + (", resends blind" if declared.resend_blind else ""),
         shown(declared.absent_after, "never" if declared.status_query else None),
         shown(declared.provider_dedupes_for, None),

@@ -1,6 +1,6 @@
 """`temporal-once operations`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
@@ -18,12 +18,20 @@ from temporal_once.cli.common import (
     run_async,
     say,
 )
-from temporal_once.cli.options import attributed, duration, key_fields, limit_option, signed
+from temporal_once.cli.options import (
+    attributed,
+    duration,
+    given_result,
+    key_fields,
+    limit_option,
+    result_options,
+    signed,
+)
 
 if TYPE_CHECKING:
     from temporalio.converter import DataConverter
 
-    from temporal_once.operator import OperationView
+    from temporal_once.operator import OperationView, Operator
 
 
 @click.group()
@@ -55,7 +63,8 @@ def _standing(operation: "OperationView") -> str:
 async def list_(db: str, as_json: bool, limit: int, before: int | None, **filters: Any) -> None:
     """List operations, newest first.
 
-    SEARCH is the whole value of any key field, a workflow id or an operation's id.
+    SEARCH is the whole value of any key field, FIELD=VALUE, a workflow id or an operation's id.
+    With --state in_doubt, ages are those of the doubts.
     """
     from temporal_once.operator import Filter, Operator, wording
 
@@ -80,49 +89,75 @@ async def list_(db: str, as_json: bool, limit: int, before: int | None, **filter
         "id": lambda operation: operation.id,
         "name": lambda operation: operation.name,
         "state": _standing,
-        "age": lambda operation: wording.age(operation.created_at),
+        "age": lambda operation: wording.age(operation.in_doubt_since or operation.created_at),
         "key": lambda operation: operation.key,
     }
-    print_items(found, columns, as_json=as_json, empty=wording.NO_RECORD)
+    narrowed = [f"--{name.replace('_', '-')}" for name, value in filters.items() if value]
+    empty = wording.no_operation([flag for flag in narrowed if flag != "--search"])
+    print_items(found, columns, as_json=as_json, empty=empty)
     if before is not None:
         say(f"There may be more. Add --before {before}, or raise --limit.", err=True)
 
 
 @operations.command()
-@click.argument("search")
+@click.argument("search", required=False)
 @click.option("--name", help="Only operations of this name, such as charge.")
+@click.option(
+    "--key", multiple=True, callback=key_fields, metavar="FIELD=VALUE", help="Can be repeated."
+)
+@click.option("--whole", is_flag=True, help="With --json: the order as one object.")
 @db_option
 @codec_option
 @json_option
 @run_async
 async def show(
-    search: str, name: str | None, db: str, data_converter: "DataConverter", as_json: bool
+    search: str | None,
+    name: str | None,
+    key: dict[str, str],
+    whole: bool,
+    db: str,
+    data_converter: "DataConverter",
+    as_json: bool,
 ) -> None:
-    """Show an operation with its request, result and timeline.
+    """Show an order: its operations, undos, notifications and reviews on one timeline.
 
-    SEARCH is its id, the reference that the provider has, or as for `list`. So
-    `show 1042 --name charge` says whether order 1042 was charged.
+    SEARCH is a key field's value, FIELD=VALUE, a workflow id or a subject. So
+    `show 1042 --name charge` says whether order 1042 was charged. An operation's id, or the
+    reference that the provider has, shows that operation alone.
     """
-    from temporal_once.cli.showing import print_operation
+    from temporal_once.cli.showing import print_operation, print_order
     from temporal_once.operator import Operator, wording
 
-    most = 20
-    if not search:
-        raise click.UsageError("SEARCH is empty. Give an id or the value of a key field.")
+    if search == "" or not (search or key):
+        raise click.UsageError("Give an id, the value of a key field, or --key.")
     async with Operator(db, data_converter=data_converter) as operator:
-        found = await operator.operations(search=search, name=name, limit=most + 1)
-        if not found:
-            raise Failure(wording.NO_RECORD, Exit.NOT_FOUND)
-        if len(found) > most:
-            raise Failure(f"More than {most} operations match. Add --name, or use `list`.")
-        for operation in reversed(found):
-            detail = await operator.show(operation.id, payloads=True)
-            if as_json:
-                print_json(detail)
-                continue
-            if operation is not found[-1]:
-                click.echo(f"\n{'-' * 72}\n")
-            print_operation(detail)
+        order = await operator.order(search, name=name, key=key)
+    if not (order.operations or (order.subjects and not name)):
+        raise Failure(wording.no_operation(["--name"]) if name else order.answer, Exit.NOT_FOUND)
+    wanted = (search or "").strip().lower()
+    by_id = [d for d in order.operations if wanted in (d.operation.id, d.operation.reference)]
+    if as_json:
+        print_items([order] if whole else by_id or order.operations, {}, as_json=True)
+    elif by_id:
+        print_operation(by_id[0])
+    else:
+        print_order(order)
+    if not by_id:
+        if len(order.matched) > 1:
+            fields = ", ".join(f"{field}={search} ({n})" for field, n in order.matched.items())
+            say(f"Name the field that you mean: {fields}.", err=True)
+        for omission in order.omissions:
+            say(omission, err=True)
+
+
+async def ask_again(operator: "Operator", id: str) -> str:
+    """Returns what to say."""
+    from temporal_once.operator import wording
+
+    if not await operator.recheck(id):
+        raise Failure(wording.NOTHING_TO_ASK, Exit.REFUSED)
+    operation = (await operator.show(id)).operation
+    return wording.unattended(operation) if operation.unattended else wording.RECHECKED
 
 
 @operations.command()
@@ -132,15 +167,39 @@ async def show(
 @run_async
 async def recheck(id: str, db: str, as_json: bool) -> None:
     """Have a worker ask the provider again. This does not wait for the answer."""
-    from temporal_once.operator import Operator, wording
+    from temporal_once.operator import Operator
 
     async with Operator(db) as operator:
-        if not await operator.recheck(id):
-            raise Failure(wording.NOTHING_TO_ASK, Exit.REFUSED)
-    if as_json:
-        print_json({"operation": id, "rechecking": True})
-    else:
-        say(wording.RECHECKED)
+        said = await ask_again(operator, id)
+    print_json({"operation": id, "rechecking": True}) if as_json else say(said)
+
+
+@operations.command()
+@click.argument("id")
+@result_options
+@signed
+@db_option
+@codec_option
+@json_option
+@run_async
+async def correct(
+    id: str,
+    result: str | None,
+    result_file: BinaryIO | None,
+    confirm: bool | None,
+    db: str,
+    data_converter: "DataConverter",
+    as_json: bool,
+    **signature: Any,
+) -> None:
+    """Replace a result that a person gave."""
+    from temporal_once.operator import Operator, wording
+
+    if not (given := given_result(result, result_file)):
+        raise click.UsageError("Give --result or --result-file.")
+    async with Operator(db, data_converter=data_converter) as operator:
+        operation = await operator.correct(id, **given, any_shape=bool(confirm), **signature)
+    print_json(operation) if as_json else say(f"Corrected. {wording.CORRECTED}")
 
 
 @operations.command()

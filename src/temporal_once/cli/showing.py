@@ -1,41 +1,99 @@
-"""Prints one operation or review for a person. Commands import it when they run."""
+"""Prints an order, an operation or a review for a person. Commands import it when they run."""
 
 import json
-from collections.abc import Sequence
 
 import click
 
 from temporal_once.cli.common import cell, print_table, say
-from temporal_once.operator import Content, OperationDetail, ReviewDetail, wording
+from temporal_once.operator import (
+    Content,
+    OperationDetail,
+    OperationView,
+    Order,
+    Review,
+    ReviewDetail,
+    Step,
+    Subject,
+    timeline,
+    wording,
+)
 
 _LONGEST_PAYLOAD = 2_000
 
 
 def headline(detail: OperationDetail) -> str:
-    return f"{detail.operation.name} {cell(detail.operation.key)}: {wording.verdict(detail)}"
+    return f"{_name(detail.operation)}: {detail.answer}"
+
+
+def print_order(order: Order) -> None:
+    say(order.answer)
+    if len(order.operations) == 1:
+        _print_record(order.operations[0])
+    elif order.operations:
+        click.echo()
+        print_table(
+            ["operation", "did it happen?"],
+            ((_name(d.operation), " ".join([d.answer, *d.waits_for])) for d in order.operations),
+        )
+    if order.subjects:
+        click.echo()
+        print_table(
+            ["source", "subject", "state", "version", "verified"],
+            (
+                (s.source, s.subject, s.state, s.version, not s.awaiting_verification)
+                for s in order.subjects
+            ),
+        )
+    click.echo()
+    rows = ((step.at, _name(step.about), _told(step)) for step in order.timeline)
+    print_table(["at", "about", "what happened"], rows)
+    for detail in order.operations if len(order.operations) > 1 else ():
+        click.echo()
+        say(_name(detail.operation))
+        _print_record(detail)
 
 
 def print_operation(detail: OperationDetail) -> None:
-    operation, undo = detail.operation, detail.undo
     say(headline(detail))
+    _print_record(detail)
+    click.echo()
+    rows = (
+        (step.at, wording.words(step.state or ""), _told(step))
+        for step in timeline.steps(detail.timeline)
+    )
+    print_table(["at", "state", "what happened"], rows)
+
+
+def _print_record(detail: OperationDetail) -> None:
+    operation, undo, original = detail.operation, detail.undo, detail.original
     _facts(
+        *(("" if n else "waiting", sentence) for n, sentence in enumerate(detail.waits_for)),
         ("id", operation.id),
         ("reference", operation.reference),
-        ("state", operation.state),
+        ("state", wording.words(operation.state)),
+        ("in doubt since", operation.in_doubt_since),
         ("revision", operation.revision),
         ("attempts sent", operation.sends),
         ("workflow", operation.workflow_id),
         ("task queue", f"{operation.namespace}/{operation.task_queue}"),
-        ("unattended", "No sweeper has come for it." if operation.unattended else None),
-        ("undo", f"{undo.name} {undo.id}, {undo.state}" if undo else operation.undo),
+        ("undo", f"{undo.name} {undo.id}, {wording.words(undo.state)}" if undo else operation.undo),
+        ("undoes", original and f"{original.name} {original.id}"),
         *((name, _content(content)) for name, content in detail.payloads.items()),
+        *(("subject", f"{_name(subject)}: {subject.state}") for subject in detail.subjects),
         *(
-            (f"review {r.id}", f"{r.kind}, {r.resolution or 'open'}. {r.summary}")
+            (f"review {r.id}", f"{wording.words(r.kind)}, {wording.resolution(r)}. {r.summary}")
             for r in detail.reviews
         ),
     )
-    click.echo()
-    print_table(["at", "state", "what happened"], map(_step, wording.steps(detail.timeline)))
+
+
+def _name(of: OperationView | Subject | Review | None) -> str:
+    match of:
+        case OperationView():
+            return f"{of.name} {wording.key(of.key)}"
+        case Subject():
+            return f"{of.source} {of.subject}"
+    return f"review {of.id}" if of else ""
 
 
 def print_review(detail: ReviewDetail) -> None:
@@ -44,12 +102,13 @@ def print_review(detail: ReviewDetail) -> None:
     _facts(
         ("opened", review.opened_at),
         ("closed", review.closed_at),
-        ("resolution", review.resolution),
+        ("resolution", review.closed_at and wording.resolution(review)),
         ("by", review.closed_by),
         ("reason", review.reason),
         ("what to do", None if review.closed_at else review.kind.handling.advice),
         ("reference", review.operation if review.lacks_record else None),
         *(("in the books", entry) for entry in wording.book_entries(detail)),
+        *((f"{a.name} audited until", a.until or "never") for a in detail.audits),
     )
     if detail.operation:
         click.echo()
@@ -66,11 +125,28 @@ def print_review(detail: ReviewDetail) -> None:
     if detail.claims:
         click.echo()
         print_table(
-            ["claim", "at", "event", "subject", "version", "state", "data"],
+            ["claim", "at", "event", "subject", "version", "state", "fate", "data"],
             (
-                [c.number, c.at, c.id, c.subject, c.version, c.state, _content(c.data)]
+                [
+                    c.number,
+                    c.at,
+                    c.id,
+                    c.subject,
+                    c.version,
+                    c.state,
+                    wording.fate(c),
+                    _content(c.data),
+                ]
                 for c in detail.claims
             ),
+        )
+    if detail.claims_left_out:
+        say(f"{detail.claims_left_out:,} more are left out. `inbox log --subject` has them all.")
+    if detail.differences:
+        click.echo()
+        print_table(
+            ["differs in", *(f"claim {claim.number}" for claim in detail.claims)],
+            ([path, *values] for path, values in detail.differences.items()),
         )
     if not review.closed_at:
         _print_choices(detail)
@@ -95,10 +171,10 @@ def _print_choices(detail: ReviewDetail) -> None:
             ("replace", "With --state STATE, and --version and --data if it has them."),
         )
         return
-    undoing = wording.asks_about_undo(detail)
+    happened = "The undo happened." if wording.asks_about_undo(detail) else "It takes no result."
     pattern = f", like {json.dumps(detail.result_shape)}" if detail.result_shape else ""
     meanings = {
-        "applied": "The undo happened." if undoing else f"With --result JSON{pattern}.",
+        "applied": f"With --result JSON{pattern}." if detail.needs_result else happened,
         "not_applied": "It may then be sent again.",
         "acknowledged": "Closes the review, and changes nothing else.",
     }
@@ -115,7 +191,7 @@ def _facts(*facts: tuple[str, object]) -> None:
     print_table(["", ""], (fact for fact in facts if fact[1] is not None))
 
 
-def _step(step: wording.Step) -> Sequence[object]:
+def _told(step: Step) -> str:
     text = step.text
     if step.times > 1:
         text += f", {step.times} times until {cell(step.until)}"
@@ -123,7 +199,7 @@ def _step(step: wording.Step) -> Sequence[object]:
         text += f" ({cell(step.detail)})"
     if step.evidence:
         text += f": {_content(step.evidence)}"
-    return step.at, step.state, text
+    return text
 
 
 def _content(content: Content | None) -> str | None:

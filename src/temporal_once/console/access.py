@@ -1,7 +1,10 @@
 """Who may see the console, and which posts really came from its own pages."""
 
 import hmac
+import re
 import secrets
+from collections.abc import Sequence
+from email import message_from_bytes
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from starlette.exceptions import HTTPException
@@ -14,7 +17,7 @@ SHORTEST_TOKEN = 16
 # Room for a result at Temporal's limit, after the form's encoding has tripled it.
 MAX_FORM_BYTES = 8 * 1024 * 1024
 MAX_SIGN_IN_BYTES = 4096
-_MAX_FIELDS = 20
+_MAX_FIELDS = 2_000
 
 HEADERS = {
     "content-security-policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
@@ -55,6 +58,13 @@ class Access:
         set_cookie(request, response, self._cookie, self._session)
         return response
 
+    def sign_out(self, request: Request, *others: str) -> Response:
+        root = request.scope.get("root_path", "")
+        response = RedirectResponse(f"{root}/", 303)
+        for cookie in (self._cookie, *others):
+            response.delete_cookie(cookie, path=root or "/")
+        return response
+
     def require_own_form(self, request: Request, form: dict[str, str]) -> None:
         site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
         if site:
@@ -85,10 +95,39 @@ async def read_form(request: Request, limit: int) -> dict[str, str]:
         body += chunk
         if len(body) > limit:
             raise HTTPException(413, f"The form is over {limit:,} bytes.")
+    kind = request.headers.get("content-type", "")
     try:
+        if kind.startswith("multipart/form-data"):
+            return _parts(kind, bytes(body))
         return dict(parse_qsl(body.decode(), errors="strict", max_num_fields=_MAX_FIELDS))
     except ValueError:
         raise HTTPException(400, "The form cannot be read.") from None
+
+
+def _parts(kind: str, body: bytes) -> dict[str, str]:
+    """A file's bytes are kept whole, as surrogates where they are not UTF-8."""
+    message = message_from_bytes(f"content-type: {kind}\r\n\r\n".encode() + body)
+    return {
+        str(part.get_param("name", header="content-disposition")): content.decode(
+            errors="surrogateescape"
+        )
+        for part in message.walk()
+        if isinstance(content := part.get_payload(decode=True), bytes)
+    }
+
+
+def require_known_host(request: Request, allowed: Sequence[str]) -> None:
+    """Against DNS rebinding. A name may be `*`, or begin with `*.`."""
+    host = re.sub(r":\d+$", "", request.headers.get("host", "")).lower()
+    if not any(
+        host == name.lower() or (name.startswith("*") and host.endswith(name[1:].lower()))
+        for name in allowed
+    ):
+        raise HTTPException(
+            400,
+            f"The console does not answer to the name {host[:255]!r}. If that name is yours, start "
+            "it with --allow-host NAME, or add the name to `allowed_hosts`.",
+        )
 
 
 def checked_link(url: str) -> str:

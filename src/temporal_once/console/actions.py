@@ -1,71 +1,95 @@
-"""What each page's forms do. An action returns the name of the notice to show."""
+"""What the forms about one operation, subject or review do."""
 
 from typing import Any
 
 from starlette.requests import Request
 
-from temporal_once.console.pages import number
-from temporal_once.inbox import Snapshot
-from temporal_once.operator import DecisionRefused, Operator, wording
-from temporal_once.operator.contents import parse_json
+from temporal_once.console import forms, queue
+from temporal_once.console.forms import Done, Form, number
+from temporal_once.operator import (
+    DecisionRefused,
+    DecisionRow,
+    OperationDetail,
+    Operator,
+    Unusual,
+    wording,
+)
 
-Form = dict[str, str]
 
-
-async def on_operation(operator: Operator, request: Request, form: Form) -> str:
-    id = request.path_params["id"]
-    if form.get("action") == "recheck":
+async def on_operation(operator: Operator, request: Request, form: Form) -> Done:
+    id, action = request.path_params["id"], form.get("action")
+    if action == "recheck":
         return await _recheck(operator, id)
-    await operator.reopen(id, **_signature(form))
-    return "reopened"
+    event, given = "corrected" if action == "correct" else "reopened", dict[str, Any]()
+    signed = {"seen": number(form.get("seen", "")), **forms.signature(form)}
+    try:
+        if action == "correct":
+            name = (await operator.show(id)).operation.name
+            if not (given := forms.result(form, await operator.result_fields(name))):
+                raise DecisionRefused("Give the result that the activity would have returned.")
+            await operator.correct(id, **signed, **given, any_shape="confirm" in form)
+        else:
+            await operator.reopen(id, **signed)
+    except DecisionRefused:
+        if not _was_made(await operator.show(id, payloads=True), event, **signed, **given):
+            raise
+    return Done({"done": event})
 
 
-async def on_subject(operator: Operator, request: Request, form: Form) -> str:
+def _was_made(
+    detail: OperationDetail, event: str, seen: int, by: str, reason: str, **given: Any
+) -> bool:
+    """By the first click of a double click."""
+    stored = {name: content.value for name, content in detail.payloads.items()}
+    signed = {"by": by.strip(), "reason": reason.strip()}.items()
+    return given.items() <= stored.items() and any(
+        (entry.revision, entry.event) == (seen + 1, event)
+        and signed <= (entry.detail or {}).items()
+        for entry in detail.timeline
+    )
+
+
+async def on_subject(operator: Operator, request: Request, form: Form) -> Done:
     query = request.query_params
     await operator.recheck_subject(query.get("source", ""), query.get("subject", ""))
-    return "requeried"
+    return Done({"done": "requeried"})
 
 
-async def on_review(operator: Operator, request: Request, form: Form) -> str:
+async def on_review(operator: Operator, request: Request, form: Form) -> Done:
     review = await operator.review(number(request.path_params["id"]))
     if form.get("action") == "recheck":
         if review.operation:
             return await _recheck(operator, review.operation)
         await operator.recheck_subject(review.source or "", review.subject or "")
-        return "requeried"
-    decision: Any = form.get("decision")
-    if not decision:
-        raise DecisionRefused("Choose a decision.")
-    if review.subject is None:
-        typed = form.get("result", "").strip() if decision == "applied" else ""
-        result = {"result": parse_json("result", typed)} if typed else {}
-        await operator.resolve(
-            review.id, decision, **_signature(form), **result, any_shape="any_shape" in form
+        return Done({"done": "requeried"})
+    fields = await operator.result_fields(review.name) if review.name else []
+    row = forms.decision_row(review.id, form, fields)
+    [outcome] = await operator.resolve_many([row], **forms.signature(form), dry_run=True)
+    if outcome.status == "would close":
+        await _require_known_state(operator, row)
+        [outcome] = await operator.resolve_many([row], **forms.signature(form))
+    if outcome.refusal:
+        raise (Unusual if outcome.is_unusual else DecisionRefused)(outcome.refusal)
+    if form.get("action") != "next":
+        return Done({"closed": review.id})
+    following = await queue.following(operator, request, review.id)
+    return Done({"closed": review.id}, f"/reviews/{following.id}" if following else "/reviews")
+
+
+async def _require_known_state(operator: Operator, row: DecisionRow) -> None:
+    """Programs are stopped only by a near miss. In a form, asking costs one tick."""
+    if row.state is None or row.confirm:
+        return
+    detail = await operator.show_review(row.review)
+    if detail.known_states and row.state not in detail.known_states:
+        raise Unusual(
+            f"{detail.review.source} has not reported the state {row.state!r}, only "
+            f"{', '.join(detail.known_states)}. A workflow that waits for one of those would go on "
+            "waiting."
         )
-    else:
-        await operator.resolve_subject(review.id, **_signature(form), **_truth(decision, form))
-    return "resolved"
 
 
-async def _recheck(operator: Operator, operation: str) -> str:
+async def _recheck(operator: Operator, operation: str) -> Done:
     if not await operator.recheck(operation):
         raise DecisionRefused(wording.NOTHING_TO_ASK)
-    return "rechecked"
-
-
-def _signature(form: Form) -> dict[str, Any]:
-    seen = number(form.get("seen", ""))
-    return {"seen": seen, "by": form.get("by", ""), "reason": form.get("reason", "")}
-
-
-def _truth(decision: str, form: Form) -> dict[str, Any]:
-    if decision == "keep":
-        return {}
-    if decision != "replace":
-        return {"claim": number(decision)}
-    state, version, data = (form.get(name, "").strip() for name in ("state", "version", "data"))
-    return {
-        "state": Snapshot(
-            state, number(version) if version else None, parse_json("data", data) if data else None
-        )
-    }
+    return Done({"done": "rechecked"})

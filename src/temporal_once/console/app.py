@@ -4,37 +4,39 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Self
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DataConverter
 
 from temporal_once._store.database import DatabaseLike
-from temporal_once.console import access, actions, pages
+from temporal_once.console import access, actions, bulk, pages, queue
+from temporal_once.console.forms import NOTICE, Done, Form
 from temporal_once.console.pages import View
-from temporal_once.console.rendering import NAME_COOKIE, Renderer
+from temporal_once.console.rendering import REMEMBERED, Renderer
 from temporal_once.errors import ConfigurationError, DecisionRefused, StoreUnavailable
-from temporal_once.operator import NoSuchItem, Operator
+from temporal_once.operator import NoSuchItem, Operator, Unusual
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "[::1]")
-Page = Callable[[Operator, Request], Awaitable[View]]
-Action = Callable[[Operator, Request, dict[str, str]], Awaitable[str]]
+Page = Callable[[Operator, Request], Awaitable[View | Response]]
+Action = Callable[[Operator, Request, Form], Awaitable[Done | View]]
+_LONGEST_COOKIE = 300  # in characters, each of which may take twelve bytes
 
 _ROUTES: dict[str, tuple[Page, Action | None]] = {
     "/": (pages.overview, None),
     "/operations": (pages.operations, None),
     "/operations/{id}": (pages.operation, actions.on_operation),
-    "/reviews": (pages.reviews, None),
-    "/reviews/{id}": (pages.review, actions.on_review),
+    "/order": (pages.order, None),
+    "/reviews": (queue.reviews, bulk.on_queue),
+    "/reviews.csv": (queue.export, None),
+    "/reviews/{id}": (queue.review, actions.on_review),
     "/subject": (pages.subject, actions.on_subject),
     "/{rest:path}": (pages.missing, None),
 }
@@ -68,9 +70,10 @@ class Console:
         self._access = access.Access(token)
         self.token = self._access.token
         self._sign_in = sign_in
+        self._allowed_hosts = allowed_hosts
         self._read_only = read_only
         link = access.checked_link(temporal_ui) if temporal_ui else None
-        self._render = Renderer(read_only=read_only, temporal_ui=link).render
+        self._render = Renderer(read_only=read_only, sign_in=sign_in, temporal_ui=link).render
         self._opening = asyncio.Lock()
         self._opened: AsyncExitStack | None = None
         self._app = Starlette(
@@ -81,12 +84,17 @@ class Console:
                     for path, handlers in _ROUTES.items()
                 ),
             ],
-            middleware=[Middleware(TrustedHostMiddleware, allowed_hosts, www_redirect=False)],
             lifespan=self._lifespan,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
+        app: ASGIApp = self._app
+        if scope["type"] == "http":
+            try:
+                access.require_known_host(Request(scope), self._allowed_hosts)
+            except HTTPException as error:
+                app = PlainTextResponse(error.detail, error.status_code, access.HEADERS)
+        await app(scope, receive, send)
 
     async def __aenter__(self) -> Self:
         async with self._opening:
@@ -136,35 +144,45 @@ class Console:
         return admitted or self._render(request, View("sign_in", {"wrong": bool(offered)}), 401)
 
     async def _serve(self, request: Request, page: Page, action: Action | None) -> Response:
-        await self.__aenter__()  # a mounted application is told nothing of its lifespan
-        form: dict[str, str] = {}
-        refusal = None
+        form: Form = {}
         if request.method == "POST":
             form = await access.read_form(request, access.MAX_FORM_BYTES)
             self._access.require_own_form(request, form)
+            if form.get("action") == "sign-out":
+                return self._access.sign_out(request, *REMEMBERED.values())
             if self._read_only or action is None:
                 raise HTTPException(403, "This is read-only.")
-            try:
-                return self._done(request, await action(self._operator, request, form), form)
-            except DecisionRefused as error:
-                refusal = str(error)
-        view = await page(self._operator, request)
-        view.context.update(
-            csrf=self._access.csrf,
-            form=form,
-            refusal=refusal,
-            open_reviews=await self._operator.count_reviews(),
-        )
-        return self._render(request, view, 409 if refusal else 200)
-
-    def _done(self, request: Request, notice: str, form: dict[str, str]) -> Response:
-        query = request.url.include_query_params(done=notice).query
-        response = RedirectResponse(f"?{query}", 303)
-        if name := form.get("by"):
-            access.set_cookie(request, response, NAME_COOKIE, quote(name[:100]))
+        await self.__aenter__()  # a mounted application is told nothing of its lifespan
+        refusal, found = None, None
+        try:
+            found = await action(self._operator, request, form) if form and action else None
+        except DecisionRefused as error:
+            refusal = error
+        shown = found or await page(self._operator, request)
+        if isinstance(shown, View):
+            shown.context.update(
+                form=form,
+                refusal=refusal and str(refusal),
+                is_unusual=isinstance(refusal, Unusual),
+                open_reviews=await self._operator.count_reviews(),
+                csrf=self._access.csrf,
+            )
+            response: Response = self._render(request, shown, 409 if refusal else 200)
+        else:
+            response = _redirect(request, shown) if isinstance(shown, Done) else shown
+        for field, cookie in REMEMBERED.items():
+            if typed := form.get(field):
+                kept = quote(typed, errors="replace") if len(typed) <= _LONGEST_COOKIE else ""
+                access.set_cookie(request, response, cookie, kept)
         return response
 
     def _problem(self, request: Request, status: int, message: str) -> Response:
         return self._render(
             request, View("problem", {"status": status, "message": message}), status
         )
+
+
+def _redirect(request: Request, done: Done) -> Response:
+    kept = {name: value for name, value in request.query_params.items() if name not in NOTICE}
+    path = request.scope.get("root_path", "") + done.path if done.path else ""
+    return RedirectResponse(f"{path}?{urlencode(kept | done.notice)}", 303)

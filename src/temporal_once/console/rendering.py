@@ -8,13 +8,14 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
+from temporal_once._rules.durations import duration
 from temporal_once._rules.states import REFUSED, UNANSWERED
 from temporal_once.console.pages import View
-from temporal_once.operator import wording
+from temporal_once.operator import timeline, verdicts, wording
 
-NAME_COOKIE = "once_name"
+REMEMBERED = {"by": "once_name", "reason": "once_reason"}  # a form's field, and its cookie
 _NOTICES = {
-    "resolved": "The review is closed. Workflows that wait on it will be woken.",
+    "corrected": f"Corrected. {wording.CORRECTED}",
     "reopened": "Reopened. The next call will send it under its new reference.",
     "rechecked": wording.RECHECKED,
     "requeried": wording.REQUERIED,
@@ -24,7 +25,7 @@ _DIRECTION_MARKS = {n: f"\\u{n:04x}" for n in (*range(0x202A, 0x202F), *range(0x
 
 
 class Renderer:
-    def __init__(self, *, read_only: bool, temporal_ui: str | None) -> None:
+    def __init__(self, *, read_only: bool, sign_in: bool, temporal_ui: str | None) -> None:
         self._temporal_ui = temporal_ui
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
@@ -33,10 +34,14 @@ class Renderer:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.filters.update(json=_json, thousands="{:,}".format)
+        self._templates.filters.update(json=_json, thousands="{:,}".format, words=wording.words)
         self._templates.globals.update(
             wording=wording,
+            verdicts=verdicts,
+            steps=timeline.steps,
+            duration=duration,
             read_only=read_only,
+            has_sign_in=sign_in,
             workflow_url=self._workflow_url,
             REFUSED=REFUSED,
             UNANSWERED=UNANSWERED,
@@ -45,7 +50,7 @@ class Renderer:
     def render(self, request: Request, view: View, status: int) -> HTMLResponse:
         root = request.scope.get("root_path", "")
 
-        def url(path: str, **query: object) -> str:
+        def url(path: str, /, **query: object) -> str:
             given = {name: value for name, value in query.items() if value is not None}
             return f"{root}{path}{'?' if given else ''}{urlencode(given)}"
 
@@ -55,7 +60,7 @@ class Renderer:
             template=view.template,
             params=request.query_params,
             notice=_NOTICES.get(request.query_params.get("done", "")),
-            name=unquote(request.cookies.get(NAME_COOKIE, "")),
+            remembered={f: unquote(request.cookies.get(c, "")) for f, c in REMEMBERED.items()},
         )
         return HTMLResponse(html.translate(_DIRECTION_MARKS).encode(errors="replace"), status)
 

@@ -253,7 +253,14 @@ class Inbox:
         await self._verifier.requery(source, subject)
 
     async def resolve(
-        self, review_id: int, *, by: str, reason: str, revision: int, state: Snapshot | None = None
+        self,
+        review_id: int,
+        *,
+        by: str,
+        reason: str,
+        revision: int,
+        state: Snapshot | None = None,
+        dry_run: bool = False,
     ) -> None:
         """Close a review on a person's word.
 
@@ -261,12 +268,13 @@ class Inbox:
             revision: The subject's, as the person saw it. Later evidence refuses the decision.
             state: What to store, at the stored version unless it has a later one. Without it, the
                 stored state stands.
+            dry_run: Only raise if it would be refused.
         """
         signature = sign(by, reason)
         review = await self.review(review_id)
         if review is None:
             raise DecisionRefused(f"No subject has a review {review_id}.")
-        await self._verifier.resolve(review, signature, revision, state)
+        await self._verifier.resolve(review, signature, revision, state, dry_run=dry_run)
         self._deliver()
 
     async def _read(self, view: Callable[..., T], **options: Any) -> T:

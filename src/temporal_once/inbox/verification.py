@@ -32,6 +32,10 @@ _TURN_SECONDS = QUERY_SECONDS + 5  # time for the query, and to store its answer
 _WAIT_FOR_TURN_SECONDS = 0.2
 
 
+class _RollBack(Exception):
+    """Ends the transaction of a dry run."""
+
+
 class SubjectVerifier:
     def __init__(self, database: Database, serializer: DataSerializer) -> None:
         self._database = database
@@ -124,7 +128,13 @@ class SubjectVerifier:
         await change_source(self._database, source, want)
 
     async def resolve(
-        self, review: Review, signature: Signature, revision: int, state: Snapshot | None
+        self,
+        review: Review,
+        signature: Signature,
+        revision: int,
+        state: Snapshot | None,
+        *,
+        dry_run: bool,
     ) -> None:
         source, subject = review.source or "", review.subject or ""
         report, serialized = None, b""
@@ -146,6 +156,8 @@ class SubjectVerifier:
                 raise DecisionRefused(f"Source {review.source!r} has no versions. Give none.")
             record = locked.record(subject)
             settlement = subjects.resolve(record, review.kind, revision, report)
+            if dry_run:
+                raise _RollBack
             if report:
                 locked.data[subject] = serialized
             decided = record.state and Report(record.version, record.state, "", bool(serialized))
@@ -153,7 +165,8 @@ class SubjectVerifier:
                 subject, settlement, decided or None, serialized, signature=signature
             )
 
-        await change_source(self._database, source, decide)
+        with suppress(_RollBack):
+            await change_source(self._database, source, decide)
 
     async def _read_answer(
         self, source: Source, subject: str, snapshot: object, workflow_id: str | None

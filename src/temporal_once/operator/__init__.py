@@ -4,9 +4,11 @@ from temporal_once._audit.presets import PRESETS
 from temporal_once._audit.run import AuditReport
 from temporal_once._audit.statements import Layout, read_statement
 from temporal_once._rules.audit import BookEntry, Break, Compare
+from temporal_once._rules.decisions import Unusual
 from temporal_once._rules.reviews import ReviewKind
 from temporal_once._rules.states import State
 from temporal_once._store.erasing import Erasure
+from temporal_once._store.review_queue import ReviewFilter
 from temporal_once._store.search import Filter
 from temporal_once._store.views import (
     Audited,
@@ -20,12 +22,23 @@ from temporal_once._store.views import (
     Overview,
     Page,
     Review,
+    ReviewCounts,
     Subject,
 )
 from temporal_once.errors import AuditRefused, DecisionRefused
 from temporal_once.operator.api import Operator
+from temporal_once.operator.batches import DecisionRow, RowOutcome
+from temporal_once.operator.decision_files import read_decisions, write_queue
 from temporal_once.operator.moving import cancel_copy, copy_store, fork_store
-from temporal_once.operator.views import Check, OperationDetail, ReviewDetail, SubjectDetail
+from temporal_once.operator.views import (
+    Check,
+    OperationDetail,
+    Order,
+    ResultField,
+    ReviewDetail,
+    Step,
+    SubjectDetail,
+)
 
 __all__ = [
     "PRESETS",
@@ -38,6 +51,7 @@ __all__ = [
     "Compare",
     "Content",
     "DecisionRefused",
+    "DecisionRow",
     "Entry",
     "Erasure",
     "Filter",
@@ -49,16 +63,25 @@ __all__ = [
     "OperationDetail",
     "OperationView",
     "Operator",
+    "Order",
     "Overview",
     "Page",
+    "ResultField",
     "Review",
+    "ReviewCounts",
     "ReviewDetail",
+    "ReviewFilter",
     "ReviewKind",
+    "RowOutcome",
     "State",
+    "Step",
     "Subject",
     "SubjectDetail",
+    "Unusual",
     "cancel_copy",
     "copy_store",
     "fork_store",
+    "read_decisions",
     "read_statement",
+    "write_queue",
 ]

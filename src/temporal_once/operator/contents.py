@@ -1,6 +1,5 @@
 """Reads stored payloads for people, who have the workers' codec at best and never their types."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
@@ -30,12 +29,7 @@ class Contents:
         except StoreUnavailable:
             raise
         except Exception as error:
-            # Not the error's message, which may quote the payload.
-            return Content(
-                unreadable=f"This codec fails on it ({type(error).__name__}). Use the workers'."
-                if serializer.codec
-                else "It is encoded. Give the workers' codec (--codec, or data_converter=)."
-            )
+            return undecodable(error, has_codec=serializer.codec is not None)
         return Content(value=values[0] if len(values) == 1 else values)
 
     async def of(self, record: Record) -> dict[str, Content]:
@@ -57,6 +51,17 @@ class Contents:
             )
 
 
+def undecodable(error: BaseException, *, has_codec: bool) -> Content:
+    """Not the error's message, which may quote the payload."""
+    if has_codec:
+        return Content(
+            unreadable=f"This codec fails on it ({type(error).__name__}). Use the workers'."
+        )
+    return Content(
+        unreadable="It is encoded. Give the workers' codec (--codec, or data_converter=)."
+    )
+
+
 def parse_json(what: str, typed: str | bytes) -> Any:
     """What a person typed or saved as part of a decision."""
     try:
@@ -67,29 +72,6 @@ def parse_json(what: str, typed: str | bytes) -> Any:
             f'The {what} is not JSON in UTF-8 ({error}). Write it like {{"id": "ch_1"}}, '
             '"ch_1" with its quotes, or null.'
         ) from None
-
-
-def require_like(result: Any, others: Sequence[Any]) -> None:
-    """A workflow that cannot decode a result is stuck, and a decision cannot be taken back."""
-    is_json = isinstance(result, dict | list | str | int | float | None)
-    if not (is_json and others and all(isinstance(other, dict) for other in others)):
-        return
-    shared = [field for field in others[0] if all(field in other for other in others)]
-    if missing := [field for field in shared if not (isinstance(result, dict) and field in result)]:
-        raise DecisionRefused(
-            f"Recent results all have {', '.join(missing[:20])}, and this one does not. Add them, "
-            "or allow any shape (--any-shape) if the activity's return type does."
-        )
-
-
-def shape(value: Any) -> Any:
-    """The value with its fields and none of its data."""
-    match value:
-        case dict():
-            return {name: shape(item) for name, item in value.items()}
-        case list():
-            return [shape(item) for item in value[:1]]
-    return None if value is None else type(value)()
 
 
 def _plain(value: Any) -> Any:

@@ -8,13 +8,14 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
+from temporal_once._rules.durations import duration
 from temporal_once._store import integrity, schema, statistics
 from temporal_once._store.database import Database
 from temporal_once._store.views import Audited
 from temporal_once._worker.registration import read_registration, registration_id
 from temporal_once._worker.sweeper import schedule_id, sweeper_queue
 from temporal_once.operator.views import Check
-from temporal_once.operator.wording import age, count, duration
+from temporal_once.operator.wording import age, count
 
 _OLD_DOUBT_SECONDS = 3600
 _LATE_OUTBOX_SECONDS = 60
@@ -36,7 +37,6 @@ async def diagnose(database: Database, client: Client | None, max_result_bytes: 
                 await _registration(client, identity, *place),
             ]
     backlog = await database.read(statistics.backlog)
-    unattended = await database.read(statistics.unattended)
     near = int(max_result_bytes * _NEAR_THE_LIMIT)
     large = await database.read(statistics.largest_results, near)
     oldest = f" The oldest is {duration(backlog.oldest_doubt_seconds)} old."
@@ -51,9 +51,9 @@ async def diagnose(database: Database, client: Client | None, max_result_bytes: 
             "See `operations list --state in_doubt`.",
         ),
         _warn_if(
-            unattended > 0,
+            backlog.unattended > 0,
             "unattended",
-            f"{count(unattended, 'operation')} that no sweeper has come for.",
+            f"{count(backlog.unattended, 'operation')} that no sweeper has come for.",
             "Start a worker on their task queue.",
         ),
         _warn_if(

@@ -1,15 +1,13 @@
 """The store's words as sentences, the same on the command line and in the console."""
 
-import re
-from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime, timedelta
-from itertools import groupby
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 
 from temporal_once._rules.decisions import means_undone
+from temporal_once._rules.durations import duration
 from temporal_once._rules.states import State
 from temporal_once._store.audit import AGREED
-from temporal_once._store.views import Content, Entry, Finding, LogEntry
+from temporal_once._store.views import Finding, LogEntry, OperationView, Review
 from temporal_once.operator.views import OperationDetail, ReviewDetail
 
 STATES = {
@@ -22,57 +20,14 @@ STATES = {
     State.UNDOING: "Applied. Its undo has not finished.",
     State.UNDONE: "Applied, and then undone.",
 }
-RECHECKED = "A worker will ask the provider: at once if a workflow waits, else at the next sweep."
+RECHECKED = "A worker will ask the provider, if one is running on the operation's task queue."
 REQUERIED = "A worker will run the source's status query, if it has one."
 NOTHING_TO_ASK = "There is nothing to ask: the operation is settled, or has no status query."
+_NO_MATCH = "No operation matches. Values must match whole, and in case."
 NO_RECORD = (
-    "No operation matches. Values must match whole, and in case. A record is also missing once it "
-    "has been purged or erased, or after a restore."
+    f"{_NO_MATCH} A record is also missing once it has been purged or erased, or after a restore."
 )
 
-_EVENTS = {
-    "claimed": "An attempt began",
-    "resent": "Sent again while in doubt",
-    "checkpoint": "The attempt stored a checkpoint",
-    "succeeded": "The attempt succeeded",
-    "declined": "The provider refused the attempt",
-    "not_sent": "The attempt never reached the provider",
-    "unknown": "The attempt ended with its outcome unknown",
-    "lease_expired": "The attempt went silent, and its lease ran out",
-    "adopted": "A retry had no record of its earlier attempts",
-    "asked": "The status query settled nothing",
-    "found_applied": "The status query found the effect",
-    "found_declined": "The status query found a refusal",
-    "found_pending": "The status query found it pending",
-    "found_absent": "The status query proved that nothing was applied",
-    "late_succeeded": "A superseded attempt reported success",
-    "late_declined": "A superseded attempt reported a refusal",
-    "late_not_sent": "A superseded attempt reported that it sent nothing",
-    "late_unknown": "A superseded attempt ended with its outcome unknown",
-    "notified": "A notification named it",
-    "review_opened": "A review opened",
-    "handed_off": "The attempt left its completion to another process",
-    "handoff_ended": "The attempt was never completed",
-    "completed": "The attempt was completed by another process",
-    "fenced": "A call ended, and may send it no more",
-    "voided": "Closed to senders",
-    "closed_by_undo": "An undo closed it to senders",
-    "undone": "The undo succeeded",
-    "resolved_applied": "A person decided that it was applied",
-    "resolved_not_applied": "A person decided that it was not applied",
-    "resolved_undone": "A person decided that it was undone",
-    "acknowledged": "A person acknowledged the review",
-    "reopened": "A person reopened it",
-    "imported": "A person imported it with its result",
-    "erased": "A person erased its data",
-    "suspected": "The store may have lost an earlier attempt",
-    "verified": "The provider showed no later undo or attempt that the store had lost",
-    "rechecked": "The provider has been asked again for long enough",
-    "found_late": "Asked again, the provider showed an effect that the store does not have",
-    "collected": "A caller got its result",
-    "in_books": "An audit found it in the provider's books",
-    "seen_to": "A later run saw to it",
-}
 REASONS = {
     "repeat": "The same id and content came before.",
     "id_conflict": "Its id came before, with other content.",
@@ -91,53 +46,91 @@ _FINDINGS = {
     "older": "gave an older version, which changed nothing.",
     "not_found": "did not find the subject.",
 }
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_RESOLUTIONS = {
+    "resolved_applied": "it was applied",
+    "resolved_not_applied": "it was not applied",
+    "resolved_undone": "it was undone",
+    "decided": "a person chose the state",
+    "status_query": "the status query answered",
+    "found_applied": "the status query found the effect",
+    "found_declined": "the status query found a refusal",
+    "found_absent": "the status query proved that nothing was applied",
+    "late_succeeded": "a late attempt reported success",
+    "closed_by_undo": "an undo closed it",
+    "seen_to": "a later run saw to it",
+    AGREED: "the provider's books agree",
+}
+# What is true after a decision, whether or not the workflow is still open.
+_CONSEQUENCES = {
+    "resolved_applied": "A workflow that still waits on it goes on.",
+    "resolved_not_applied": "It is sent again only if a workflow calls it. A closed one will not.",
+    "resolved_undone": "It counts as undone.",
+    "decided": "Workflows that watch the subject are told, if they are still open.",
+}
+CORRECTED = (
+    "Later calls get the new result. A workflow that already got the old one keeps it: reset that "
+    "workflow to before the call."
+)
 
 
-class Step(NamedTuple):
-    """A line of a timeline. It stands for `times` entries in a row that said the same."""
-
-    at: datetime
-    until: datetime
-    times: int
-    text: str
-    state: State | None
-    detail: dict[str, Any]
-    evidence: Content | None
+def words(name: str) -> str:
+    return name.replace("_", " ")
 
 
-def contrary_evidence(detail: OperationDetail) -> list[str]:
-    """Evidence against the state, which late evidence never overwrites."""
-    return [
-        f"{review.kind.handling.warning} See review {review.id}."
-        for review in detail.reviews
-        if review.kind.handling.warning
-        and review.resolution not in ("resolved_applied", AGREED)
-        and not (review.closed_at and review.kind.handling.awaits_outcome)
-    ]
+def resolution(review: Review) -> str:
+    return _RESOLUTIONS.get(review.resolution or "") or words(review.resolution or "open")
+
+
+def consequence(review: Review) -> str:
+    if review.is_of_the_store:
+        return "Workers trust the store again."
+    return _CONSEQUENCES.get(review.resolution or "", "Nothing else has changed.")
+
+
+def tally(statuses: Mapping[str, int]) -> str:
+    parts = ", ".join(f"{number:,} {status}" for status, number in sorted(statuses.items()))
+    return f"{count(sum(statuses.values()), 'row')}{parts and ': '}{parts}."
+
+
+def about(review: Review) -> str:
+    if review.lacks_record:
+        return f"reference {review.operation}"
+    if review.operation:
+        return f"{review.name} {key(review.key or {})}"
+    return "the store" if review.is_of_the_store else f"{review.source} {review.subject}"
+
+
+def key(fields: Mapping[str, str]) -> str:
+    return " ".join(f"{field}={value}" for field, value in fields.items())
+
+
+def unattended(operation: OperationView) -> str:
+    return f"No sweeper has come for it. Start a worker on the task queue {operation.task_queue}."
+
+
+def asked_again(asked: int, total: int) -> str:
+    said = f"Workers that are running will ask again about {asked:,} of {count(total, 'review')}."
+    return said + (" The others have no status query, or no doubt." if asked < total else "")
+
+
+def no_operation(filters: Sequence[str]) -> str:
+    return f"{_NO_MATCH} Try without {', '.join(filters)}." if filters else NO_RECORD
+
+
+def none_matches(hidden: int) -> str:
+    if hidden:
+        return f"No review matches this filter, which hides {count(hidden, 'open review')}."
+    return "Nothing needs a person."
 
 
 def verdict(detail: OperationDetail) -> str:
-    """The answer to "did it happen?"."""
-    return " ".join(contrary_evidence(detail)) or STATES[detail.operation.state]
+    return detail.answer
 
 
 def asks_about_undo(detail: ReviewDetail) -> bool:
     return bool(
         detail.operation and means_undone(detail.operation.operation.state, detail.review.kind)
     )
-
-
-def steps(timeline: Iterable[Entry]) -> list[Step]:
-    found = []
-    for (event, state, detail, evidence), run in groupby(
-        timeline, lambda entry: (entry.event, entry.state, entry.detail or {}, entry.evidence)
-    ):
-        times = [entry.at for entry in run]
-        known = {name: value for name, value in detail.items() if value is not None}
-        text = _EVENTS.get(event, event)
-        found.append(Step(times[0], times[-1], len(times), text, state, known, evidence))
-    return found
 
 
 def book_entry(entry: Mapping[str, str | None]) -> str:
@@ -148,6 +141,11 @@ def book_entries(detail: ReviewDetail) -> list[str]:
     """The rows that an audit gave as a review's evidence."""
     found = (entry for step in detail.history for entry in (step.detail or {}).get("entries", ()))
     return list(dict.fromkeys(map(book_entry, found)))
+
+
+def fate(delivery: LogEntry) -> str:
+    """Its decision on arrival, unless a review has since said whether it was right."""
+    return {None: delivery.decision.value, True: "upheld", False: "overruled"}[delivery.upheld]
 
 
 def why(line: LogEntry | Finding) -> str:
@@ -161,23 +159,5 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def duration(seconds: float) -> str:
-    """In its two largest units, as `parse_duration` reads it."""
-    left, parts = max(0, round(seconds)), list[str]()
-    for unit, size in _UNITS.items():
-        whole, left = divmod(left, size)
-        if whole or parts:
-            parts.append(f"{whole}{unit}" if whole else "")
-    return " ".join(parts[:2]).strip() or f"{max(0, round(seconds, 1)):g}s"
-
-
 def age(moment: datetime) -> str:
     return duration((datetime.now(UTC) - moment).total_seconds())
-
-
-def parse_duration(typed: str) -> timedelta:
-    part = r"(\d{1,6}(?:\.\d+)?) ?([dhms]) ?"
-    text = typed.strip().lower()
-    if not re.fullmatch(f"(?:{part}){{1,4}}", text):
-        raise ValueError(f"{typed!r} is not a duration such as 90s, 15m, 1h30m or 7d.")
-    return timedelta(seconds=sum(float(n) * _UNITS[unit] for n, unit in re.findall(part, text)))

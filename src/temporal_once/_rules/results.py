@@ -1,0 +1,27 @@
+"""What workers tell the store about an activity's result, for people who must supply one."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from temporal_once._rules.record import Definition
+
+
+class ResultType(Struct, frozen=True, omit_defaults=True):
+    name: str = "Any"  # as in the annotation
+    module: str | None = None  # where a class of that name is defined
+    # Pydantic's core schema, without the user's classes and functions. None if it has no schema.
+    schema: dict[str, Any] | None = None
+    # A validator of the user's sees the input first, and may accept more than the schema does.
+    converts_input: bool = False
+    message: str | None = None  # the full name of a protocol buffer's type
+
+    @property
+    def is_nothing(self) -> bool:
+        return self.schema == {"type": "none"}
+
+
+class TypedDefinition(Definition, frozen=True):
+    """As a worker declares it. Workers never read the result's type back."""
+
+    result_type: ResultType = ResultType()

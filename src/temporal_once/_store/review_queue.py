@@ -1,0 +1,128 @@
+"""The queue of reviews as people work through it: filtered, counted, and asked about again."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Select, false, func, select
+
+from temporal_once._rules.durations import parse_duration
+from temporal_once._rules.keys import generation_id
+from temporal_once._rules.text import is_storable
+from temporal_once._store import outbox
+from temporal_once._store.expressions import Now, among
+from temporal_once._store.operations import check_soon
+from temporal_once._store.reviews import IS_OPEN, LARGEST_ID, find_review
+from temporal_once._store.tables import operations, reviews
+from temporal_once._store.views import Review, ReviewCounts
+
+_AGES = ("15m", "1h", "1d")
+_WITH_OPERATIONS = reviews.outerjoin(operations, operations.c.id == reviews.c.operation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReviewFilter:
+    """All that is given must hold. Ages run from a review's opening.
+
+    Args:
+        activity: The name of the operation that it is about.
+        source: The source of the subject that it is about.
+    """
+
+    kind: str | None = None
+    activity: str | None = None
+    source: str | None = None
+    older_than: timedelta | None = None
+    newer_than: timedelta | None = None
+    include_closed: bool = False
+
+
+def _select(wanted: ReviewFilter, *columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
+    query = select(*columns).select_from(_WITH_OPERATIONS)
+    for column, value in (
+        (reviews.c.kind, wanted.kind),
+        (operations.c.name, wanted.activity),
+        (reviews.c.source, wanted.source),
+    ):
+        if value:
+            query = query.where(column == str(value) if is_storable(value) else false())
+    if wanted.older_than is not None:
+        query = query.where(reviews.c.opened_at <= Now() - wanted.older_than.total_seconds())
+    if wanted.newer_than is not None:
+        query = query.where(reviews.c.opened_at >= Now() - wanted.newer_than.total_seconds())
+    return query if wanted.include_closed else query.where(IS_OPEN)
+
+
+def page(
+    connection: Connection, wanted: ReviewFilter, after: int, limit: int | None
+) -> list[Review]:
+    """Oldest first."""
+    later = reviews.c.id > max(0, min(after, LARGEST_ID))
+    return _read(connection, _select(wanted).where(later).limit(limit))
+
+
+def one(connection: Connection, id: int) -> Review | None:
+    if not 0 < id <= LARGEST_ID:
+        return None
+    found = _read(connection, _select(ReviewFilter(include_closed=True)).where(reviews.c.id == id))
+    return next(iter(found), None)
+
+
+def _read(connection: Connection, query: Select[*tuple[Any, ...]]) -> list[Review]:
+    found = []
+    listed = query.add_columns(reviews.c.id, operations.c.generation).order_by(reviews.c.id)
+    for id, generation in connection.execute(listed).all():
+        if review := find_review(connection, id):
+            reference = review.operation and generation_id(review.operation, generation or 1)
+            found.append(review.model_copy(update={"reference": reference or review.subject}))
+    return found
+
+
+def count(connection: Connection, wanted: ReviewFilter) -> int:
+    total: int = connection.execute(_select(wanted, func.count())).scalar_one()
+    return total
+
+
+def count_by_kind(connection: Connection, wanted: ReviewFilter) -> Counter[str]:
+    return _count_by(connection, wanted, reviews.c.kind)
+
+
+def counts(connection: Connection, wanted: ReviewFilter) -> ReviewCounts:
+    of_any_owner = replace(wanted, activity=None, source=None)  # no review has both
+    return ReviewCounts.model_validate(
+        {
+            "total": count(connection, wanted),
+            "kinds": count_by_kind(connection, replace(wanted, kind=None)),
+            "activities": _count_by(connection, of_any_owner, operations.c.name),
+            "sources": _count_by(connection, of_any_owner, reviews.c.source),
+            "older_than": {
+                age: count(connection, replace(wanted, older_than=parse_duration(age)))
+                for age in _AGES
+            },
+        }
+    )
+
+
+def _count_by(
+    connection: Connection, wanted: ReviewFilter, column: ColumnElement[str]
+) -> Counter[str]:
+    query = _select(wanted, column, func.count()).where(column.is_not(None)).group_by(column)
+    rows = connection.execute(query.order_by(func.count().desc(), column))
+    return Counter({row[0]: row[1] for row in rows})
+
+
+def longest_wait(connection: Connection) -> float:
+    return connection.scalar(select(Now() - func.min(reviews.c.opened_at)).where(IS_OPEN)) or 0.0
+
+
+def ask_again(connection: Connection, ids: Collection[str]) -> set[str]:
+    """Have the unsettled operations among these looked at soon, and return them.
+
+    One that is due already keeps its time, which is the evidence that no sweeper has come.
+    """
+    is_due = among(connection, operations.c.id, ids) & (operations.c.check_at <= Now())
+    due = connection.scalars(select(operations.c.id).where(is_due)).all()
+    outbox.wake(connection, due)
+    return {*due, *check_soon(connection, set(ids).difference(due))}

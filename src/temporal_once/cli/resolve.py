@@ -1,0 +1,164 @@
+"""`temporal-once reviews resolve`: one decision, or a file of them."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+
+from temporal_once.cli.common import (
+    Exit,
+    Failure,
+    codec_option,
+    db_option,
+    json_option,
+    print_json,
+    print_table,
+    progress,
+    run_async,
+    say,
+)
+from temporal_once.cli.options import InputFile, attributed, given_result, result_options
+
+if TYPE_CHECKING:
+    from temporalio.converter import DataConverter
+
+    from temporal_once.operator import DecisionRow, Operator
+
+_DECISIONS = ("applied", "not-applied", "acknowledged", "keep", "claim", "replace")
+
+
+@click.command()
+@click.argument("id", type=int, required=False)
+@click.argument("decision", type=click.Choice(_DECISIONS), metavar="[DECISION]", required=False)
+@click.option(
+    "--file", type=InputFile("rb"), help="Many decisions, in CSV or JSON Lines. - reads the input."
+)
+@click.option("--dry-run", is_flag=True, help="Say what would be closed or refused, and stop.")
+@result_options
+@click.option("--claim", type=int, metavar="NUMBER", help="The delivery that tells the truth.")
+@click.option("--state", help="The subject's true state.")
+@click.option("--version", type=int, help="Its version, if later than the stored one.")
+@click.option("--data", metavar="JSON", help="Its data. By default, the stored data stays.")
+@click.option(
+    "--seen",
+    type=int,
+    metavar="REVISION",
+    help="The revision that `show` printed. If there is a later one, this is refused.",
+)
+@attributed
+@db_option
+@codec_option
+@json_option
+@run_async
+async def resolve(
+    file: BinaryIO | None,
+    dry_run: bool,
+    by: str,
+    reason: str,
+    db: str,
+    data_converter: "DataConverter",
+    as_json: bool,
+    **one: Any,
+) -> None:
+    """Close a review with a decision, or many with the rows of --file.
+
+    \b
+    Of an operation, or with the last alone, of the whole store:
+      applied        The effect happened. Needs --result, if the activity returns one.
+      not-applied    Nothing happened, so it may be sent again.
+      acknowledged   Dealt with elsewhere. Nothing else changes.
+    Of a subject:
+      keep           The stored state stands.
+      claim          The delivery given by --claim is the truth.
+      replace        Store --state, with --version and --data.
+
+    A row has review, seen, decision, and where needed result, claim, state, version, data and
+    confirm. `reviews export` writes a file to fill in.
+    """
+    from temporal_once.operator import Operator
+
+    operator = Operator(db, data_converter=data_converter)
+    signed: dict[str, Any] = {"by": by, "reason": reason, "dry_run": dry_run}
+    one = {name: value for name, value in one.items() if value is not None}
+    if file is None:
+        await _resolve_one(operator, _row(**one), as_json, signed)
+    elif one:
+        raise click.UsageError("With --file, each row has its own review, seen and decision.")
+    else:
+        await _resolve_file(operator, file, as_json, signed)
+
+
+def _row(
+    id: int | None = None,
+    decision: str | None = None,
+    seen: int | None = None,
+    confirm: bool = False,
+    **given: Any,
+) -> "DecisionRow":
+    from temporal_once.operator import DecisionRow
+    from temporal_once.operator.batches import OF_SUBJECTS, TAKES
+    from temporal_once.operator.contents import parse_json
+
+    if id is None or decision is None or seen is None:
+        raise click.UsageError("Give ID, DECISION and --seen, or give --file.")
+    given |= given_result(given.pop("result", None), given.pop("result_file", None))
+    takes = TAKES[decision.replace("-", "_")]
+    if stray := sorted(given.keys() - takes):
+        raise click.UsageError(f"--{stray[0]} does not go with {decision}.")
+    if decision in OF_SUBJECTS and takes and takes[0] not in given:
+        raise click.UsageError(f"{decision} needs --{takes[0]}.")
+    if "data" in given:
+        given["data"] = parse_json("data", given["data"])
+    return DecisionRow(review=id, seen=seen, decision=decision, confirm=confirm, **given)
+
+
+async def _resolve_one(
+    operator: "Operator", row: "DecisionRow", as_json: bool, signed: dict[str, Any]
+) -> None:
+    from temporal_once.cli.showing import headline
+    from temporal_once.operator import wording
+    from temporal_once.operator.batches import decide
+
+    async with operator:
+        await decide(operator, row, **signed)
+        review = await operator.review(row.review)
+        if as_json:
+            print_json(review)
+        elif signed["dry_run"]:
+            say(f"Review {review.id} would close. Nothing was changed.")
+        else:
+            now = f" {headline(await operator.show(review.operation or ''))}" if review.name else ""
+            say(f"Review {review.id} is closed.{now}")
+            say(wording.consequence(review))
+
+
+async def _resolve_file(
+    operator: "Operator", file: BinaryIO, as_json: bool, signed: dict[str, Any]
+) -> None:
+    from temporal_once.operator import RowOutcome, read_decisions, wording
+    from temporal_once.operator.decision_files import LARGEST_FILE
+
+    rows = read_decisions(file.read(LARGEST_FILE + 1))
+    statuses = Counter[str]()
+    async with operator:
+        with progress("Deciding", len(rows)) as advance:
+
+            def report(outcome: RowOutcome) -> None:
+                statuses[outcome.status] += 1
+                advance(statuses.total())
+                if as_json:
+                    print_json(outcome)
+
+            outcomes = await operator.resolve_many(rows, **signed, progress=report)
+    if not as_json and (shown := [each for each in outcomes if each.status != "left open"]):
+        print_table(
+            ["line", "review", "decision", "outcome", "about", "why"],
+            (
+                [o.line, o.review, o.decision, o.status, o.about and wording.about(o.about), o.why]
+                for o in shown
+            ),
+        )
+    summary = wording.tally(statuses) + (" Nothing was changed." if signed["dry_run"] else "")
+    if statuses["refused"]:
+        raise Failure(f"{summary} Mend the refused rows, and run the file again.", Exit.REFUSED)
+    say(summary, err=as_json)

@@ -1,0 +1,80 @@
+"""Many decisions from the queue's page: a preview first, and then exactly what it showed."""
+
+import json
+from collections import Counter
+
+from starlette.requests import Request
+
+from temporal_once.console import forms, queue
+from temporal_once.console.forms import Done, Form, number
+from temporal_once.console.pages import View
+from temporal_once.operator import (
+    DecisionRefused,
+    DecisionRow,
+    Operator,
+    RowOutcome,
+    read_decisions,
+)
+
+MOST_AT_ONCE = 1_000  # a request must end before the browser or a proxy gives up on it
+_SELECTED = "review-"
+
+
+async def on_queue(operator: Operator, request: Request, form: Form) -> Done | View:
+    action = form.get("action")
+    if action == "recheck":
+        asked, total = await operator.recheck_reviews(**queue.wanted(request))
+        return Done({"asked": asked, "of": total})
+    rows: list[DecisionRow | RowOutcome]
+    if action in ("file", "confirm"):
+        file = form.get("file", "").encode(errors="surrogateescape")
+        if not file:
+            raise DecisionRefused("Choose a file that has decisions in it.")
+        rows = read_decisions(file)
+    else:
+        rows = [*await _chosen(operator, request, form)]
+    if sum(isinstance(row, DecisionRow) for row in rows) > MOST_AT_ONCE:
+        raise DecisionRefused(
+            f"The console makes {MOST_AT_ONCE:,} decisions at a time. Narrow the filter, split the "
+            "file, or use `temporal-once reviews resolve --file`."
+        )
+    is_preview = action != "confirm"
+    outcomes = await operator.resolve_many(rows, **forms.signature(form), dry_run=is_preview)
+    accepted = [
+        _as_json(row)
+        for row, outcome in zip(rows, outcomes, strict=True)
+        if isinstance(row, DecisionRow) and outcome.status == "would close"
+    ]
+    shown = [(row, o) for row, o in zip(rows, outcomes, strict=True) if o.status != "left open"]
+    return View(
+        "decisions",
+        {
+            "is_preview": is_preview,
+            "is_of_file": action == "file",
+            "rows": sorted(shown, key=lambda pair: pair[1].status != "refused"),
+            "statuses": Counter(outcome.status for outcome in outcomes),
+            "accepted": "\n".join(accepted),
+            "filter": queue.typed_filter(request),
+        },
+    )
+
+
+async def _chosen(operator: Operator, request: Request, form: Form) -> list[DecisionRow]:
+    if not (decision := form.get("decision")):
+        raise DecisionRefused("Choose a decision.")
+    seen = {
+        number(name.removeprefix(_SELECTED)): number(revision)
+        for name, revision in form.items()
+        if name.startswith(_SELECTED)
+    }
+    if form.get("action") == "all":
+        matching = await operator.reviews(limit=MOST_AT_ONCE + 1, **queue.wanted(request))
+        seen = {review.id: review.revision or 0 for review in matching}
+    if not seen:
+        raise DecisionRefused("Select the reviews to decide.")
+    return [DecisionRow(review=id, seen=at, decision=decision) for id, at in seen.items()]
+
+
+def _as_json(row: DecisionRow) -> str:
+    fields = {name: getattr(row, name) for name in ("review", "seen", "decision", "confirm")}
+    return json.dumps(fields | row.given)

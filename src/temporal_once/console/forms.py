@@ -1,0 +1,74 @@
+"""Reads what people put in forms and addresses."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from starlette.exceptions import HTTPException
+
+from temporal_once._rules.durations import parse_duration
+from temporal_once.operator import DecisionRefused, DecisionRow, ResultField
+from temporal_once.operator.contents import parse_json
+from temporal_once.operator.result_fields import filled_in
+
+Form = dict[str, str]
+NOTICE = ("done", "closed", "asked", "of")  # parameters that only say what has just happened
+
+
+class Done(NamedTuple):
+    """Where to go after a form, by default to the same page, and what to say there."""
+
+    notice: dict[str, Any]
+    path: str | None = None
+
+
+def number(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise HTTPException(400, f"{text[:40]!r} is not a whole number.") from None
+
+
+def ages(query: Mapping[str, str]) -> dict[str, Any]:
+    try:
+        return {n: parse_duration(query[n]) for n in ("older_than", "newer_than") if n in query}
+    except ValueError as error:
+        raise HTTPException(400, str(error)) from None
+
+
+def signature(form: Form) -> dict[str, Any]:
+    return {"by": form.get("by", ""), "reason": form.get("reason", "")}
+
+
+def result(form: Form, fields: Sequence[ResultField]) -> dict[str, Any]:
+    """The keyword `result`, unless nothing was typed."""
+    whole = form.get("result", "").strip()
+    parts = [form.get(".".join(("field", *field.path)), "") for field in fields]
+    if not any(map(str.strip, parts)):
+        return {"result": parse_json("result", whole)} if whole else {}
+    if whole:
+        raise DecisionRefused("Fill in the result's fields, or give it as JSON, but not both.")
+    return {"result": filled_in(fields, parts)}
+
+
+def decision_row(review: int, form: Form, fields: Sequence[ResultField]) -> DecisionRow:
+    """Only the chosen decision's fields count. The others are hidden, and may hold anything."""
+    decision, given = form.get("decision", ""), dict[str, Any]()
+    if not decision:
+        raise DecisionRefused("Choose a decision.")
+    if decision == "applied":
+        given = result(form, fields)
+    elif decision.isdecimal():
+        decision, given = "claim", {"claim": number(decision)}
+    elif decision == "replace":
+        state, version, data = (form.get(name, "").strip() for name in ("state", "version", "data"))
+        given = {"state": state, "data": parse_json("data", data) if data else None}
+        try:
+            given["version"] = int(version) if version else None
+        except ValueError:
+            raise DecisionRefused(
+                f"The version must be a whole number, not {version[:40]!r}."
+            ) from None
+    seen = number(form.get("seen", ""))
+    return DecisionRow(
+        review=review, seen=seen, decision=decision, confirm="confirm" in form, **given
+    )

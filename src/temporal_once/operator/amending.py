@@ -1,0 +1,133 @@
+"""The part of the operator's API that changes an operation without a review."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+from temporalio.exceptions import ApplicationError
+
+from temporal_once._guard.activity import GuardedActivity
+from temporal_once._guard.declaration import require_declaration
+from temporal_once._guard.guard import DEFAULT_LEASE
+from temporal_once._rules import decisions
+from temporal_once._rules.record import Change, Policy, Record
+from temporal_once._rules.reviews import ReviewKind, Signature
+from temporal_once._store import review_queue
+from temporal_once._store.operation_views import find_operation
+from temporal_once._store.protocol import reread
+from temporal_once._store.serialization import Origin
+from temporal_once._store.views import NoSuchItem, OperationView
+from temporal_once.errors import DecisionRefused
+from temporal_once.operator.reading import Reader
+
+
+class Amender(Reader):
+    async def reopen(self, operation: str, *, seen: int, by: str, reason: str) -> OperationView:
+        """Let a declined or voided operation be sent again, under a new id."""
+        signature = decisions.sign(by, reason)
+        record = await self._as_seen(operation, seen)
+        return await self._commit(decisions.reopened(record, await self._policy(record)), signature)
+
+    async def correct(
+        self,
+        operation: str,
+        *,
+        result: Any,
+        seen: int,
+        by: str,
+        reason: str,
+        any_shape: bool = False,
+    ) -> OperationView:
+        """Replace a result that a person gave. A workflow that got the old one must be reset."""
+        signature = decisions.sign(by, reason)
+        record = await self._as_seen(operation, seen)
+        if not (await self.show(record.id)).is_correctable:
+            raise DecisionRefused(
+                f"{record.name} {record.id} has no standing result that a person gave. What an "
+                "attempt or the provider returned cannot be replaced."
+            )
+        outcome = await self._results.checked(record, result, any_shape=any_shape)
+        change = decisions.corrected(record, await self._policy(record), outcome)
+        return await self._commit(change, signature)
+
+    async def import_operation(
+        self,
+        activity: Callable[..., Any],
+        *args: Any,
+        result: Any,
+        by: str,
+        reason: str,
+        namespace: str | None = None,
+    ) -> OperationView:
+        """Record an effect from before the guard, or from a lost record, so that its undo works.
+
+        Args:
+            activity: The guarded function or method. It is not run.
+            args: Its arguments, which give the key. They and the result may be plain JSON.
+            namespace: Where its workflows run. By default, where the latest operation's did.
+        """
+        signature = decisions.sign(by, reason)
+        guarded = GuardedActivity(
+            require_declaration(activity, "An import"), activity, DEFAULT_LEASE
+        )
+        guarded.scope = (await self._store.status()).scope or ""
+        latest = next(iter(await self.operations(limit=1)), None)
+        place = namespace or (latest.namespace if latest else "default")
+        origin = Origin(place, "import", guarded.activity_name, latest.task_queue if latest else "")
+        try:
+            request = await self._payloads.request(guarded, origin, args, typed=False)
+            record = await reread(self._store, request.blank)
+            await self._payloads.require_same_meaning(request, record)
+        except ApplicationError as error:
+            if not error.non_retryable:
+                raise
+            raise DecisionRefused(error.message) from None
+        policy = await self._policy(record)
+        await self._results.require_codec(
+            record if record.revision else replace(record, request=None)
+        )
+        serializer = self._payloads.serializers.of(record)
+        try:
+            serializer.decode(
+                serializer.converter.to_payloads([result])[0], guarded.parameters.result_hint
+            )
+        except Exception as error:
+            raise DecisionRefused(
+                f"The result does not fit what {guarded.name} returns ({type(error).__name__})."
+            ) from None
+        outcome = await self._payloads.success(record, result)
+        change = decisions.imported(record, policy, outcome, request.payloads_for(record))
+        closes = (*change.closes, ReviewKind.UNKNOWN)
+        return await self._commit(replace(change, closes=closes), signature)
+
+    async def recheck(self, operation: str) -> bool:
+        """Have a worker ask the provider again. False if it is settled, or has no status query."""
+        detail = await self.show(operation)
+        ids = [detail.operation.id]
+        return detail.has_query and bool(await self._database.write(review_queue.ask_again, ids))
+
+    async def _record(self, id: str) -> Record:
+        record = await self._store.read(id)
+        if record is None:
+            raise NoSuchItem(f"There is no operation {id}.")
+        return record
+
+    async def _as_seen(self, operation: str, seen: int | None) -> Record:
+        view = await self._database.read(find_operation, operation)
+        record = await self._record(view.id)
+        if record.revision != seen:
+            raise decisions.stale(record)
+        return record
+
+    async def _policy(self, record: Record) -> Policy:
+        definition = (await self.definitions()).get(record.name)
+        if definition is None:
+            raise DecisionRefused(
+                f"No worker has declared {record.name!r}. Start one that runs it."
+            )
+        return definition.policy
+
+    async def _commit(self, change: Change, signature: Signature) -> OperationView:
+        if not await self._store.write(decisions.signed(change, signature)):
+            raise decisions.stale(change.record)
+        return await self._database.read(find_operation, change.record.id)
