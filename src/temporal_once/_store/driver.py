@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import URL, Column, ColumnElement, Connection, Engine, FromClause, Select, Table
+from sqlalchemy import URL, Column, ColumnElement, Connection, Engine, Select, Table
 from sqlalchemy.sql.expression import UpdateBase
 
 from temporal_once._rules.record import Change, Record
@@ -133,10 +133,6 @@ class Driver(ABC):
 
     @abstractmethod
     def json_item(self, array: ColumnElement[str], position: int) -> ColumnElement[str]: ...
-
-    @abstractmethod
-    def json_values(self, members: ColumnElement[str]) -> FromClause:
-        """A JSON object's values, as a table with the column `value`."""
 
     @abstractmethod
     def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]: ...

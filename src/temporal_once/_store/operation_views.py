@@ -94,8 +94,6 @@ def journal_of(connection: Connection, serial: int) -> list[JournalEntry]:
     entries = list(map(JournalEntry._make, connection.execute(ordered)))
     if entries and (run_id := entries[0].detail) and not run_id.startswith("{"):
         workflow = select(first_workflow(driver_of(connection), operations))
-        detail = first_attempt(
-            connection.scalar(workflow.where(operations.c.serial == serial)), run_id
-        )
-        entries[0] = entries[0]._replace(detail=to_text(detail))
+        first = connection.scalar(workflow.where(operations.c.serial == serial))
+        entries[0] = entries[0]._replace(detail=to_text(first_attempt(first, run_id)))
     return entries

@@ -1,7 +1,7 @@
 """Finds operations by their terms, their state and their age.
 
-Each filter that has an index can list serials, newest first. The sparsest one is walked and the
-others are probed, in subqueries that no planner can turn into a scan.
+Each filter that has an index can list serials, newest first. The sparsest one is walked, and
+each candidate's record is checked in a subquery that no planner can turn into a scan.
 """
 
 import unicodedata
@@ -12,23 +12,14 @@ from datetime import timedelta
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Select,
-    false,
-    func,
-    or_,
-    select,
-    true,
-)
+from sqlalchemy import ColumnElement, Connection, Select, false, func, or_, select, true
 
 from temporal_once._rules.states import State
 from temporal_once._rules.text import as_operation_id, is_storable
 from temporal_once._store import operation_views as views
 from temporal_once._store.driver import driver_of
 from temporal_once._store.expressions import Now, sql_literal
-from temporal_once._store.search_index import PARTITION_SIZE, SERIAL, first_workflow, listed, lists
+from temporal_once._store.search_index import PARTITION_SIZE, SERIAL, first_workflow, listed
 from temporal_once._store.tables import operations
 from temporal_once._store.views import OperationView, Page
 
@@ -126,11 +117,7 @@ def _walk(
     among = among[-SERIALS_PER_PAGE:]
     indexes = indexes or [_Index(operations.c.serial, true())]
     stop, walked = min(((reach(index), index) for index in indexes), key=lambda pair: pair[0])
-    others = {index.term for index in indexes} - {walked.term}
-    probes = [lists(term, walked.serial).scalar_subquery().is_not(None) for term in others if term]
-    matching = walked.walk(range(stop, among.stop)).where(
-        *probes, _passes(walked.serial, *conditions)
-    )
+    matching = walked.walk(range(stop, among.stop)).where(_passes(walked.serial, *conditions))
     return connection.scalars(matching.limit(limit)).all(), stop
 
 
@@ -205,22 +192,22 @@ def _exists(connection: Connection, term: str, stored: range) -> bool:
 
 
 def _has_field(names: tuple[str, ...], value: str) -> ColumnElement[bool]:
-    # In JSON, only a field can hold `":"` unescaped. Not LIKE, which ignores case on SQLite.
     members = [
         msgspec.json.encode({name: value}).decode()[2:-1] for name in names if is_storable(name)
     ]
     needles = [start + member for member in members for start in '".']
-    return or_(false(), *(func.replace(_row.c.key, n, "") != _row.c.key for n in needles))
+    return or_(false(), *map(_key_holds, needles))
 
 
 def _has_term(connection: Connection, term: str) -> ColumnElement[bool]:
-    driver = driver_of(connection)
-    value = driver.json_values(_row.c.key).c.value
-    return or_(
-        _row.c.name == term,
-        first_workflow(driver, _row) == term,
-        select(value).where(value == term).correlate(_row).exists(),
-    )
+    workflow = first_workflow(driver_of(connection), _row)
+    in_key = _key_holds(msgspec.json.encode({"": term}).decode()[2:-1])
+    return or_(_row.c.name == term, workflow == term, in_key)
+
+
+def _key_holds(json: str) -> ColumnElement[bool]:
+    # Only a field can hold `":"` unescaped. Not LIKE, which ignores case on SQLite.
+    return func.replace(_row.c.key, json, "") != _row.c.key
 
 
 def first_since(connection: Connection, moment: float, low: int, high: int) -> int:

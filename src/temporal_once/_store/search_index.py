@@ -25,7 +25,6 @@ from sqlalchemy import (
     case,
     cast,
     delete,
-    literal,
     select,
 )
 
@@ -78,13 +77,6 @@ def listed(term: str, serials: range) -> Select[int]:
     return query.order_by(terms.c.bucket.desc(), terms.c.entry.desc())
 
 
-def lists(term: str, serial: ColumnElement[int]) -> Select[int]:
-    """A row if the record is a candidate for the term."""
-    other, entry = terms.alias(), entry_for(serial, literal(hash_of(term)))
-    same = (other.c[name] == value for name, value in entry.items())
-    return select(other.c.entry).where(*same).correlate_except(other)
-
-
 def _delete(_: object, old: Columns) -> Any:
     return delete(terms).where(*(terms.c[n] == value for n, value in entry_for(**old).items()))
 
@@ -122,7 +114,5 @@ def _indexed(connection: Connection) -> Select[int, str, str, str]:
 
 
 def first_workflow(driver: Driver, rows: FromClause) -> ColumnElement[str]:
-    is_abridged = rows.c.context.startswith(ABRIDGED)
-    return case(
-        (is_abridged, rows.c.workflow_id), else_=driver.json_item(rows.c.context, _WORKFLOW)
-    )
+    in_context = driver.json_item(rows.c.context, _WORKFLOW)
+    return case((rows.c.context.startswith(ABRIDGED), rows.c.workflow_id), else_=in_context)

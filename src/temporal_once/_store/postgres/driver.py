@@ -14,7 +14,6 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Engine,
-    FromClause,
     Integer,
     Select,
     Table,
@@ -189,9 +188,6 @@ class Postgres(Driver):
         for escape, harmless in ((r"E'\\\\'", r"E'\\u005c'"), (r"E'\\u0000'", "'?'")):
             array = func.replace(array, literal_column(escape), literal_column(harmless))
         return type_coerce(cast(array, JSON).op("->>")(sql_literal(position)), Text)
-
-    def json_values(self, members: ColumnElement[str]) -> FromClause:
-        return func.json_each_text(cast(members, JSON)).table_valued("value")
 
     def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]:
         return cast(func.floor(positive), Integer)

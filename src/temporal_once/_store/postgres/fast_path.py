@@ -19,10 +19,8 @@ def on_libpq(host: Host) -> FastPath:
         result = await claimer.run(*statements.CLAIMS.for_libpq(tried))
         if not result.ntuples and len(tried) == len(changes):
             return [True] * len(changes)
-        lost = {
-            row[0]: row[1] is not None and Lost(records.to_record(row))
-            for row in claimer.rows(result)
-        }
+        rows = claimer.rows(result)
+        lost = {row[0]: row[1] is not None and Lost(records.to_record(row)) for row in rows}
         was_tried = set(map(id, tried))
         return [lost.get(change.record.id, id(change) in was_tried) for change in changes]
 

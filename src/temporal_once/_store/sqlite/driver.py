@@ -13,7 +13,6 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Engine,
-    FromClause,
     Integer,
     Select,
     Table,
@@ -117,9 +116,6 @@ class Sqlite(Driver):
 
     def json_item(self, array: ColumnElement[str], position: int) -> ColumnElement[str]:
         return func.json_extract(array, sql_literal(f"$[{position}]"), type_=Text)
-
-    def json_values(self, members: ColumnElement[str]) -> FromClause:
-        return func.json_each(members).table_valued("value")
 
     def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]:
         return cast(positive, Integer)  # which truncates: floor() is optional in SQLite
