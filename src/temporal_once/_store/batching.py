@@ -28,7 +28,7 @@ class Batcher(Generic[Item, Result]):
         alone: Takes each item of a batch that met a lock, out of the way of later batches.
         size: An item's bytes.
         overlap: Callers that one flush releases come back together, so Python and the database
-            would only take turns. This sends them in two halves: one works while the other waits.
+            would only take turns. If this says so, they go in halves: one works while one waits.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Batcher(Generic[Item, Result]):
         alone: Flush[Item, Result] | None = None,
         size: Callable[[Item], int] | None = None,
         limit: int = 500,
-        overlap: bool = False,
+        overlap: Callable[[], bool] = bool,
     ) -> None:
         self._flush = flush
         self._alone = alone
@@ -47,12 +47,12 @@ class Batcher(Generic[Item, Result]):
         self._overlap = overlap
         self._items: list[Item] = []
         self._futures: list[asyncio.Future[Result]] = []
-        self._is_working = False
+        self.is_working = False
         self.tasks: set[asyncio.Task[None]] = set()
 
     def submit(self, item: Item) -> asyncio.Future[Result]:
-        if not self._is_working:
-            self._is_working = True
+        if not self.is_working:
+            self.is_working = True
             self._loop = asyncio.get_running_loop()  # a system call, before Python 3.12
             self._spawn(self._work())
         future: asyncio.Future[Result] = self._loop.create_future()
@@ -66,12 +66,12 @@ class Batcher(Generic[Item, Result]):
 
     async def _work(self) -> None:
         try:
-            if self._overlap and _WORTH_HALVING <= len(self._items) <= self._limit:
+            if _WORTH_HALVING <= len(self._items) <= self._limit and self._overlap():
                 await self._send(self._flush, *self._take(len(self._items) // 2))
             while self._items:
                 await self._send(self._flush, *self._take(self._limit))
         finally:
-            self._is_working = False
+            self.is_working = False
             self.tasks.discard(asyncio.current_task(self._loop))
             if self._items:
                 _fail(self._futures, _closed())

@@ -106,8 +106,12 @@ class SqlStore:
             self.on_latency(time.perf_counter() - began)
             return results
 
-        self._batchers.append(Batcher(timed, overlap=self.database.driver.has_row_locks, **options))
+        self._batchers.append(Batcher(timed, overlap=self._is_in_lockstep, **options))
         return self._batchers[-1]
+
+    def _is_in_lockstep(self) -> bool:
+        """Halves are not halved again, since one of them is always at the database."""
+        return self.database.driver.has_row_locks and sum(b.is_working for b in self._batchers) == 1
 
     def _writer(self, flush: Flush[Change, Written]) -> Batcher[Change, Written]:
         async def alone(changes: list[Change]) -> Sequence[bool]:
