@@ -74,6 +74,7 @@ async def ours(
 ) -> AsyncIterator[Ours]:
     store = SqlStore(url)
     await store.open()
+    await store.settle_scope("default")  # as a worker does when it starts
     guard = Guard(store, shape.converter, lease=lease)
     [operation] = guarded_among([function or guarded(key=KEY)(unguarded_charge(shape))], lease)
     await guard.declare([operation])
