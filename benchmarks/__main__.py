@@ -68,7 +68,7 @@ async def measure(
         "temporal": lambda: through_temporal.throughput(databases, rounds),
         "transactional": lambda: transactional.against_the_first_release(postgres, rounds),
         "webhooks": lambda: webhooks.against_the_first_release(postgres, rounds),
-        "storage": lambda: storage.footprint(postgres, int(100_000 * scale)),
+        "storage": lambda: storage.footprint(postgres, int(30_000 * scale)),
         "search": lambda: operator.search_growth(postgres, int(5_000_000 * scale)),
         "others": lambda: store.against_others(postgres, rounds),
         "distance": lambda: store.at_a_distance(postgres, rounds),
