@@ -132,8 +132,7 @@ def harms(history):
 def _near_misses(history):
     """Only luck keeps these from being a second effect."""
     for commit in _final_commits(history):
-        is_overtaken = history.restore and commit.event == "not_sent"  # and is asked about next
-        if commit.state == "open" and not is_overtaken:
+        if commit.state == "open" and not _is_asked_about_next(history, commit):
             for effect in history.effects(commit.operation):
                 if effect.sent_at < commit.at:
                     yield Violation(Broken.CLEARED, commit.operation, f"at {commit.at:.3f}")
@@ -141,6 +140,14 @@ def _near_misses(history):
         leases = (c for c in history.commits if c.operation == operation and c.lease)
         if not any(c.at <= left_at <= c.at + c.lease + STALL for c in leases):
             yield Violation(Broken.UNLEASED, operation, f"at {left_at:.3f}")
+
+
+def _is_asked_about_next(history, commit):
+    """A record that a gap has left `open` is not sent on the store's word."""
+    restore = history.restore
+    if not restore or commit.at < restore.at:
+        return False
+    return commit.event in ("not_sent", "fenced") or commit.at <= (history.gap_reported_at or 0)
 
 
 def alarmed(history, operation):
