@@ -41,6 +41,19 @@ async def test_a_first_call_costs_two_writes_and_repeats_replay(rig):
     assert len(provider.ledger) == 2
 
 
+async def test_a_retry_that_meets_a_mismatch_fences_its_calls_earlier_attempts(rig):
+    provider = Provider(raises(NotSent()))
+    node = await rig.node(provider)
+    with pytest.raises(NotSent):
+        await node.call(provider.charge, id="another call")
+
+    with pytest.raises(RequestMismatch):  # as a deploy has changed a default
+        await node.call(provider.charge, Charge(amount=11), id="ours", attempt=2)
+    with pytest.raises(NotSent, match="its call has ended"):
+        await node.call(provider.charge, id="ours")
+    assert await node.call(provider.charge, id="another call", attempt=2) == "receipt 1"
+
+
 async def test_a_repeat_learns_the_record_from_its_losing_insert(rig):
     provider = Provider()
     node = await rig.node(provider)

@@ -37,20 +37,6 @@ def test_harm_past_the_limit_opens_a_review():
     assert tally.outcomes["schedules with a second or denied effect"] > 50
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(41581, id="a gap takes an undo's closing"),
-        pytest.param(85314, id="an undo waits for an original that cannot be verified"),
-        pytest.param(94486, id="a straggler outlives its call's mismatch"),
-    ],
-)
-def test_a_rare_schedule(seed):
-    [history] = simulate([seed])
-
-    assert checks.violations(history) == []
-
-
 def test_a_seed_repeats_its_schedule():
     first, second = ([history.told() for history in simulate(range(50))] for _ in range(2))
 

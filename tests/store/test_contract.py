@@ -91,8 +91,9 @@ async def test_a_record_reads_back_whole(store):
 async def test_one_of_many_writers_wins_each_revision(store):
     record = new_record()
     for revision in (1, 2):
+        before = (await store.read(record.id) or record).owner
         rivals = [replace(record, revision=revision, owner=owner) for owner in range(30)]
-        won = await asyncio.gather(*(store.write(change(rival)) for rival in rivals))
+        won = await asyncio.gather(*(store.write(change(r, owner_before=before)) for r in rivals))
         assert won.count(True) == 1
         assert (await store.read(record.id)).owner == won.index(True)
 
@@ -104,6 +105,18 @@ async def test_a_swap_needs_the_revision_before_it(store):
     assert not await store.write(change(replace(record, revision=3)))
     assert not await store.write(change(replace(record, owner=5)))
     assert (await store.read(record.id)).revision == 1
+
+
+@pytest.mark.parametrize("wakes", [False, True], ids=["alone", "in a transaction"])
+async def test_a_swap_tells_another_record_at_the_same_revision(store, wakes):
+    await store.write(change(record := new_record(owner=7)))
+    stored = replace(await store.read(record.id), revision=2)
+    lost = replace(stored, created_at=stored.created_at - 1)
+
+    assert not await store.write(change(lost, owner_before=7, wakes=wakes))
+    assert not await store.write(change(stored, owner_before=8, wakes=wakes))
+    assert not await store.write(change(stored, wakes=wakes))
+    assert await store.write(change(stored, owner_before=7, wakes=wakes))
 
 
 async def test_the_first_claim_and_the_stop_are_kept_until_changed(store):
@@ -173,7 +186,8 @@ async def test_the_fast_writes_store_what_any_other_would(store, callers, size):
             for at, wait in ((row.check_at, written.check_in), (row.purge_at, written.purge_in)):
                 assert at == (wait and pytest.approx(row.updated_at + wait, abs=0.01))
     for n, success in enumerate(successes):
-        await store.write(Change(replace(success.record, revision=3), "undo_began"))
+        third = replace(success.record, revision=3)
+        await store.write(Change(third, "undo_began", owner_before=third.owner))
         assert await journal_of(store, success.record) == [
             (1, "claimed", "running", {"attempt": n}),
             (2, "succeeded", "succeeded", None),

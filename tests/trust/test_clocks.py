@@ -6,10 +6,15 @@ import time
 import pytest
 
 from temporal_once import OutcomeUnknown
+from temporal_once._guard.monitor import Monitor
+from temporal_once._rules.record import Policy, Record, move
+from temporal_once._rules.states import State
+from temporal_once._store.memory import MemoryStore
 from temporal_once.operator import DecisionRefused
 from tests.guard.rig import NO_QUERY, Provider, request_lost, seconds
 from tests.store.workers import sql
 
+POLICY = Policy(lease=30, review_after=3600, absent_after=60)
 CLOCK = """
     CREATE OR REPLACE FUNCTION public.statement_timestamp() RETURNS timestamptz LANGUAGE sql
     AS $$ SELECT pg_catalog.statement_timestamp() + interval '{} seconds' $$
@@ -63,3 +68,54 @@ async def test_a_step_back_does_not_stretch_a_dedupe_window(rig, restarted):
     with pytest.raises(OutcomeUnknown):
         await node.call(provider.charge, attempt=2, timeout=1)
     assert len(provider.references) == 1
+
+
+class Steerable(MemoryStore):
+    """A store whose clock the test sets, and whose first answer can be slow."""
+
+    def __init__(self, slow=0.0):
+        super().__init__(lambda: time.monotonic() + self.error)
+        self.error, self.slow = 0.0, slow
+
+    async def status(self):
+        slow, self.slow = self.slow, 0.0
+        await asyncio.sleep(slow)
+        return await super().status()
+
+
+async def sender_stops(store):
+    blank = Record("id", "charge", "{}", "default", "orders", "w", "[]")
+    doubt = move(blank, POLICY, "unknown", State.IN_DOUBT, {"owner": 1}, stops_in=0)
+    await store.write(doubt)
+    return doubt.record, time.monotonic()
+
+
+async def test_a_step_hidden_in_a_slow_answer_shortens_no_wait():
+    monitor = Monitor(store := Steerable(slow=1.5))
+    await monitor.check()
+    record, stopped = await sender_stops(store)
+    store.error = 1.0
+    found = await monitor.read(record, POLICY)
+
+    assert found.read_at - found.stops_at <= time.monotonic() - stopped
+
+
+async def test_a_reading_waits_until_a_step_that_was_found_is_published():
+    monitor = Monitor(store := Steerable())
+    await monitor.add_witness()
+    await store.add_witness()  # so that the check has more to ask after the step
+    record, _ = await sender_stops(store)
+    store.error, lacks, asking = 120, store.lacks, asyncio.Event()
+
+    async def slow_lacks(witness):
+        asking.set()
+        await asyncio.sleep(0.1)
+        return await lacks(witness)
+
+    store.lacks = slow_lacks
+    checking = asyncio.create_task(monitor.check())
+    await asking.wait()
+    found = await monitor.read(record, POLICY)
+    await checking
+
+    assert found.read_at - found.stops_at < 60

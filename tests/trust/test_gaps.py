@@ -4,9 +4,19 @@ import asyncio
 import json
 
 import pytest
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 
-from temporal_once import NothingToUndo, NotSent, OutcomeUnknown, Undone
+from temporal_once import (
+    Applied,
+    Declined,
+    NotFound,
+    NothingToUndo,
+    NotSent,
+    OutcomeUnknown,
+    Undone,
+    current_operation,
+    status_query,
+)
 from temporal_once._guard.sweep import sweep
 from temporal_once._rules import proof
 from temporal_once._store import tables
@@ -150,6 +160,53 @@ async def test_a_sender_from_before_a_gap_overwrites_no_record_that_was_made_aga
 
     assert await sending == "receipt"
     assert await rig.state() == "succeeded"
+
+
+def with_a_refund_query(provider, answer):
+    async def refund_status(request):
+        return await answer(current_operation().id)
+
+    status_query(provider.refund, absent_after=seconds(0.1))(refund_status)
+    return provider
+
+
+async def test_a_success_is_not_replayed_if_its_refund_was_refused_and_reopened_in_a_gap(rig):
+    references = []
+
+    async def answer(reference):
+        references.append(reference)
+        return Declined("try later") if reference == references[0] else Applied("refunded")
+
+    provider = with_a_refund_query(Provider(), answer)
+    await (await rig.node(provider)).call(provider.charge)
+    await rig.operator.mark_restored()
+
+    with pytest.raises(Undone):
+        await (await rig.node(provider, lease=0.5)).call(provider.charge)
+
+
+async def test_an_undo_closes_its_original_again_before_it_sends(rig):
+    async def answer(reference):
+        if not states:  # the undo has closed its original, and now a gap takes that
+            states.append(await rig.state())
+            back = update(tables.operations).values(state="succeeded", undo=None)
+            await node.store.database.write(lambda connection: connection.execute(back))
+        return NotFound()
+
+    class Refunds(list):
+        def append(self, receipt):
+            with node.store.database.engine(sync=True).connect() as connection:
+                charge = tables.operations.c.name == "charge"
+                states.append(connection.scalar(select(tables.operations.c.state).where(charge)))
+
+    provider, states = with_a_refund_query(Provider(), answer), []
+    provider.refunds = Refunds()
+    await (await rig.node(provider)).call(provider.charge)
+    await rig.operator.mark_restored()
+    node = await rig.node(provider, lease=0.5)
+    await node.call(provider.refund)
+
+    assert states == ["undoing", "undoing"]
 
 
 async def test_a_write_based_on_a_reading_from_before_a_gap_loses(rig):

@@ -64,6 +64,8 @@ class Guard:
             if guarded.declaration.transactional:
                 # Connects to nothing, but refuses a store that could not serve the activity.
                 self._store.transaction(sync=guarded.in_thread, deadline=0, is_cancelled=bool)
+        # First, so that a step of the clock is seen by the store until now, and here from now on.
+        await self._monitor.check()
         known = await self._store.declare([guarded.definition for guarded in guarded_activities])
         self.runtime.loop = asyncio.get_running_loop()
         now = self.runtime.loop.time()
@@ -169,6 +171,9 @@ class Guard:
                 return await replays.replay(self._payloads, guarded, record)
             if record.revision or not request.is_readable:
                 self._require_permission(request, record, call)
+            if guarded.original and self._monitor.status.gap_ended_at is not None:
+                # A gap may have taken the closing while this attempt waited.
+                await self._admission.close_original(request, guarded.original, call)
             if guarded.declaration.transactional:
                 sent = await transact(self.runtime, request, call, record)
             else:

@@ -5,6 +5,7 @@ import logging
 import math
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from temporal_once._rules.record import Policy, Record
 from temporal_once._rules.trust import StoreStatus, Witness, with_safe_times
@@ -39,6 +40,8 @@ class Monitor:
         # The database's clock is this far ahead of the loop's, as a range, as of a time.
         self._offset = -math.inf, math.inf, 0.0
         self._left_off_at: float | None = None  # by a clock whose step is not yet stored
+        # A step smaller than that range can hide in it. This much may have, before this time.
+        self._leeway, self._leeway_until = 0.0, -math.inf
 
     def remember(self, witness: Witness) -> None:
         self._witnesses.append(witness)
@@ -99,7 +102,8 @@ class Monitor:
             await self._store.report_clock_step(left_off_at)
             status = await self._store.status()
             if self._left_off_at == left_off_at:
-                self._left_off_at = None
+                # Those who catch up must wait until this check has published the step.
+                self._left_off_at = self.checked_epoch = None
         self._identity = self._identity or status.identity
         if status.identity != self._identity:
             raise StoreUnavailable(
@@ -115,7 +119,10 @@ class Monitor:
         if found.revision:
             self._compare_clocks(found.read_at, before)
         await self.catch_up()
-        return with_safe_times(found, policy, self.status)
+        found = with_safe_times(found, policy, self.status)
+        if found.stops_at is not None and found.created_at <= self._leeway_until:
+            return replace(found, stops_at=found.stops_at + self._leeway)
+        return found
 
     def now(self) -> float:
         """The database's time, erring early."""
@@ -131,6 +138,8 @@ class Monitor:
         if both[0] - both[1] > _CLOCK_TOLERANCE:
             logger.warning("The database's clock has stepped. Waits for proof start again.")
             self._left_off_at = max(after + known_high, self._left_off_at or 0)
+        elif _CLOCK_TOLERANCE < low - known_low < math.inf:
+            self._leeway, self._leeway_until = self._leeway + low - known_low, now
 
 
 def _is_lost(commit: _Commit, found: Record | None) -> bool:

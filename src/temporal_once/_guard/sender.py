@@ -60,7 +60,6 @@ class Sender:
         "_claimed",
         "_expires",
         "_interrupted",
-        "_known_gap",
         "_loop",
         "_overran",
         "_policy",
@@ -99,7 +98,7 @@ class Sender:
         # Timed from before asking, so that it ends here no later than it does in the database.
         self._extend(self._loop.time())
         monitor = runtime.monitor
-        self._known_gap = monitor.status.gap_ended_at
+        known_gap = monitor.status.gap_ended_at
         try:
             while not (written := await runtime.store.write(claim)):
                 record = (
@@ -114,7 +113,7 @@ class Sender:
             self._record = claim.record
             if monitor.checked_epoch != runtime.store.epoch:
                 await monitor.catch_up()
-            if monitor.status.gap_ended_at != self._known_gap and not claim.record.doubt:
+            if monitor.status.gap_ended_at != known_gap and not claim.record.doubt:
                 await runtime.store.write(gaps.overtaken_claim(claim.record, self._policy))
                 return await reread(runtime.store, claim.record)
             monitor.acknowledged(claim.record, self._policy, self._loop.time())
@@ -227,8 +226,6 @@ class Sender:
         now = self._loop.time()
         if error is None and (now >= self._call.deadline or self._call.is_cancelled()):
             outcome = replace(outcome, untold=True)
-        if self._may_be_stale():
-            record = await self._latest()
         if self._overran:  # the rules need the time now, which only a fresh reading has
             outcome, record = replace(outcome, overran=True), await reread(runtime.store, record)
         while True:
@@ -254,21 +251,6 @@ class Sender:
             stored,
             outcome.kind in (OutcomeKind.NOT_SENT, OutcomeKind.DECLINED),
         )
-
-    def _may_be_stale(self) -> bool:
-        monitor = self._runtime.monitor
-        return (
-            monitor.checked_epoch != self._runtime.store.epoch
-            or monitor.status.gap_ended_at != self._known_gap
-        )
-
-    async def _latest(self) -> Record:
-        """After a gap, a record that was made again can have the revision that this one knows."""
-        runtime = self._runtime
-        await runtime.monitor.catch_up()
-        if runtime.monitor.status.gap_ended_at == self._known_gap:
-            return self._record
-        return await reread(runtime.store, self._record)
 
     async def _give_back(self) -> None:
         """The claim may have committed although it raised. Left alone, it would become a doubt."""
@@ -298,7 +280,7 @@ class Sender:
             renewed = change is not None
             return change
 
-        self._record = record = await update(self._runtime.store, await self._latest(), store)
+        self._record = record = await update(self._runtime.store, self._record, store)
         if renewed:
             self._extend(asked_at)
             return await payloads.value(record, serialized.blob or serialized.inline)
@@ -322,7 +304,7 @@ class Sender:
 
         asked_at = self._loop.time()
         try:
-            record = await update(self._runtime.store, await self._latest(), renew)
+            record = await update(self._runtime.store, self._record, renew)
         except StoreUnavailable as outage:
             logger.warning("Cannot renew operation %s: %s", self._claimed.id, outage.message)
             return

@@ -16,6 +16,7 @@ from temporal_once._rules.states import SETTLED, UNANSWERED, State
 ACKNOWLEDGED = "acknowledged"
 # Its `uncollected`: before its caller has closed, and once a review has said so.
 WAITING, REPORTED = "waiting", "reported"
+SAME_MOMENT = 0.0001  # a server may be set to round the times that it sends
 
 
 class Policy(Struct, frozen=True, kw_only=True):
@@ -108,6 +109,17 @@ class Change(Struct, frozen=True, gc=False):
     wakes: bool = False
     recheck_in: float | None = None  # when the sweeper should take a second look
     signature: Signature | None = None
+    owner_before: int | None = None
+
+    def follows(self, revision: int, owner: int | None, created_at: float) -> bool:
+        """Whether the stored record is the one that this change was made from.
+
+        After lost commits, another record can come to the same revision. It has another owner, or
+        was created anew. The writer of a first revision does not know when that was.
+        """
+        created = self.record.created_at
+        is_same_record = not created or abs(created - created_at) < SAME_MOMENT
+        return is_same_record and (revision, owner) == (self.record.revision - 1, self.owner_before)
 
 
 def move(
@@ -157,6 +169,7 @@ def move(
         closes,
         answered and (record.doubt or bool(closes)),
         recheck_in,
+        owner_before=record.owner,
     )
 
 

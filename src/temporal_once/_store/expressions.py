@@ -30,7 +30,7 @@ class Now(FunctionElement[float]):
     inherit_cache = True
 
 
-def sql_literal(value: int | str | None) -> ColumnElement[Any]:
+def sql_literal(value: float | str | None) -> ColumnElement[Any]:
     """A constant written into the SQL. Never for a user's text: nothing is escaped."""
     if value is None:
         return null()

@@ -44,7 +44,9 @@ class MemoryStore:
     async def write(self, change: Change) -> Written:
         new, now = change.record, self.clock()
         old = self.records.get(new.id)
-        if (old.revision if old else 0) != new.revision - 1:
+        if not (
+            change.follows(old.revision, old.owner, old.created_at) if old else new.revision == 1
+        ):
             return Lost(replace(old, read_at=now)) if old and new.revision == 1 else False
         old = old or replace(new, created_at=now, claimed_at=None, stops_at=None)
         self.records[new.id] = replace(

@@ -39,7 +39,7 @@ def read(connection: Connection, ids: Sequence[str]) -> list[Record | None]:
 
 
 def write(connection: Connection, changes: Sequence[Change]) -> list[bool]:
-    """Write each change whose record is at the revision before it, and say which were."""
+    """Write each change that follows its stored record, and say which were."""
     tried = records.first_for_each_record(changes)
     kinds = defaultdict(list)
     for change in tried:
@@ -66,10 +66,12 @@ def _write_any(connection: Connection, changes: Sequence[Change]) -> Collection[
                     connection, [(serial, record.name, record.key, record.workflow_id)]
                 )
     if updates := {c.record.id: c for c in changes if c.record.revision > 1}:
-        stored = select(*operations.c["id", "serial", "revision"]).order_by(operations.c.id)
+        stored = select(*operations.c["id", "serial", "revision", "owner", "created_at"]).order_by(
+            operations.c.id
+        )
         locked = stored.where(among(connection, operations.c.id, updates)).with_for_update()
-        for id, serial, revision in connection.execute(locked).all():
-            if revision == updates[id].record.revision - 1:
+        for id, serial, *found in connection.execute(locked).all():
+            if updates[id].follows(*found):
                 serials[id] = serial
         winners = [records.change_row(change) for id, change in updates.items() if id in serials]
         execute_many(connection, _UPDATE, winners)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import ColumnElement, Double, Text, Update, case, cast, func, null, update
 
-from temporal_once._rules.record import Change, Record
+from temporal_once._rules.record import SAME_MOMENT, Change, Record
 from temporal_once._rules.states import State
 from temporal_once._store.driver import Columns
 from temporal_once._store.expressions import Now, sql_literal, types_of
@@ -21,7 +21,8 @@ FIXED = ("id", "name", "key", "request", "request_size")
 _FROM_THE_CLOCK = ("created_at", "updated_at", "claimed_at", "stops_at", "read_at")
 _CHANGING = [name for name in Record.__struct_fields__ if name not in (*FIXED, *_FROM_THE_CLOCK)]
 CHANGE_COLUMNS = {
-    **types_of(operations, ["id", *_CHANGING]),
+    **types_of(operations, ["id", "created_at", *_CHANGING]),
+    "owner_before": operations.c.owner.type,
     **dict.fromkeys(("stops_in", "check_in", "purge_in", "recheck_in"), Double()),
 }
 ENTRY_COLUMNS = types_of(journal, ("event", "detail", "evidence"))
@@ -83,9 +84,16 @@ def inserted_values(new: Columns, now: ColumnElement[float]) -> dict[str, Any]:
 
 
 def compare_and_swap(new: Columns) -> Update:
-    is_current = operations.c.revision == new["revision"] - sql_literal(1)
-    values = changed_values(new, operations.c, Now())
-    return update(operations).where(operations.c.id == new["id"], is_current).values(values)
+    """Its condition is `Change.follows`."""
+    old, zero = operations.c, sql_literal(0)
+    follows = (
+        old.revision == new["revision"] - sql_literal(1),
+        old.owner.is_not_distinct_from(new["owner_before"]),
+        (new["created_at"] == zero)
+        | (func.abs(old.created_at - new["created_at"]) < sql_literal(SAME_MOMENT)),
+    )
+    values = changed_values(new, old, Now())
+    return update(operations).where(old.id == new["id"], *follows).values(values)
 
 
 def journal_values(new: Columns) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class Session:
             return running.result()
 
         self._step = step = asyncio.ensure_future(bounded())
+        step.add_done_callback(_mark_as_seen)
         return await asyncio.shield(step)
 
     def _connected(self, work: Callable[[Connection], T], last: bool) -> T:

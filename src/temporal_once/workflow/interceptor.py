@@ -190,6 +190,7 @@ class _Handle(asyncio.Future[Any]):
                 self._succeed(result, call.cancelled)
         except BaseException as error:  # it is abandoned, or the workflow is being evicted
             self._end_with(error)
+            _ = self.cancelled() or self.exception()  # or asyncio logs that nobody read it
 
     def _succeed(self, result: Any, was_cancelled: bool) -> None:
         self._call.note_result()
