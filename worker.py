@@ -112,7 +112,12 @@ async def run_until_stopped(worker: Worker) -> None:
         asyncio.get_running_loop().add_signal_handler(
             stop, lambda: stopping.append(asyncio.create_task(worker.shutdown()))
         )
-    await worker.run()
+    running = asyncio.create_task(worker.run())
+    while not (worker.is_running or running.done()):  # the plugin opens and checks its store first
+        await asyncio.wait([running], timeout=0.05)
+    if not running.done():
+        logging.info("Fulfilling orders on the task queue %r", worker.task_queue)
+    await running
 
 
 async def main() -> None:
@@ -139,7 +144,6 @@ async def main() -> None:
             graceful_shutdown_timeout=timedelta(seconds=10),
             sticky_queue_schedule_to_start_timeout=STICKY_TIMEOUT,
         )
-        logging.info("Fulfilling orders on the task queue %r", settings.task_queue)
         await run_until_stopped(worker)
     finally:
         await sandbox.http.aclose()

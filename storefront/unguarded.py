@@ -6,6 +6,7 @@ and compensate on cancellation. It has one parcel for each order and keeps no st
 
 import asyncio
 import contextlib
+import logging
 from typing import Any
 
 from temporalio import activity, workflow
@@ -106,9 +107,10 @@ async def main() -> None:
         activities=[effects.call_provider, effects.send_mail],
         sticky_queue_schedule_to_start_timeout=worker.STICKY_TIMEOUT,
     )
-    print("Fulfilling orders without the guard", flush=True)
     await worker.run_until_stopped(plain)
 
 
 if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO)
+    logging.getLogger("httpx").setLevel(logging.WARNING)
     asyncio.run(main())

@@ -5,11 +5,7 @@ import random
 import signal
 from collections import Counter
 
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
-
 from tests.chaos import releases
-from tests.support.waiting import eventually
 
 LEASE = 6
 # A freeze of up to a lease lets leases run out and stays within the guarantee, provided that they
@@ -65,7 +61,7 @@ class Havoc:
 
     async def kill_worker(self):
         await self._kill(self._dice.choice(self._workers))
-        await self._start_worker()
+        await self._deployment.start_worker()
 
     async def freeze_worker(self):
         worker = self._dice.choice(self._workers)
@@ -106,19 +102,7 @@ class Havoc:
         for old in self._workers:
             self._ended.append(old)
             old.signal(signal.SIGTERM)
-            await self._start_worker()
-
-    async def _start_worker(self):
-        """Waits for its first poll: a worker that meets an outage at start-up exits."""
-        shop, worker = self._deployment.shop, await self._deployment.start_worker()
-        queue = TaskQueue(name=shop.settings.task_queue)
-        request = DescribeTaskQueueRequest(namespace=shop.client.namespace, task_queue=queue)
-
-        async def is_polling():
-            found = await shop.client.workflow_service.describe_task_queue(request, retry=True)
-            return any(p.identity.startswith(f"{worker.process.pid}@") for p in found.pollers)
-
-        await eventually(is_polling, FAULT_DEADLINE, every=0.3)
+            await self._deployment.start_worker()
 
     @property
     def _workers(self):
