@@ -1,9 +1,10 @@
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 from temporalio import activity
 
 from temporal_once import (
@@ -144,3 +145,28 @@ async def test_with_a_codec_nothing_but_key_fields_is_readable(rig):
             await call("unknown", workflow)
     stored = await everything_in(rig.url)
     assert b"SECRET" not in stored and b"ambiguous" in stored
+
+
+async def test_a_persons_result_that_only_the_workers_can_fault_reaches_no_caller(rig):
+    class Payout(BaseModel):  # local, so the operator cannot find the class
+        id: Annotated[str, AfterValidator(lambda id: id if id.startswith("po_") else int("x"))]
+
+    @guarded(key="order")
+    @activity.defn
+    async def pay(request: Charge) -> Payout:
+        raise TimeoutError
+
+    node = await rig.node(pay)
+
+    async def stays_unknown():
+        with pytest.raises(OutcomeUnknown):
+            await node.call(pay, attempt=2)
+        return await rig.operator.reviews()
+
+    await stays_unknown(), await stays_unknown()
+    await rig.resolve("applied", result={"id": "98123"})
+    [review] = await stays_unknown()
+    assert (review.kind, await stays_unknown()) == ("undeliverable", [review])
+
+    await rig.resolve("applied", result={"id": "po_1"})
+    assert (await node.call(pay, attempt=2), await rig.review_kinds()) == (Payout(id="po_1"), [])

@@ -263,10 +263,10 @@ def undo_does_not_close_a_charge_with_no_record(real, record, *rest):
 
 
 @breaks(replays, "replay", caught_as=(Broken.STALE_SUCCESS,))
-def success_replays_after_its_undo(real, payloads, operation, record):
+def success_replays_after_its_undo(real, runtime, operation, record):
     if record.state in APPLIED:
         record = replace(record, state=State.SUCCEEDED)
-    return real(payloads, operation, record)
+    return real(runtime, operation, record)
 
 
 # Lost commits.

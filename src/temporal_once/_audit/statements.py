@@ -50,7 +50,7 @@ def read_statement(path: str | PathLike[str], layout: Layout) -> Iterator[BookEn
     fields = [layout.reference, layout.id, layout.amount, layout.currency, layout.time]
     columns = [*fields, *layout.where]
     allowed = [
-        {_plain(value) for value in ([values] if isinstance(values, str) else values)}
+        {plain(value) for value in ([values] if isinstance(values, str) else values)}
         for values in layout.where.values()
     ]
     read = _json_rows if Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json") else _csv_rows
@@ -58,7 +58,7 @@ def read_statement(path: str | PathLike[str], layout: Layout) -> Iterator[BookEn
         with open(path, encoding=layout.encoding, newline="") as file:
             for line, row in read(file, columns):
                 conditions = zip(row[len(fields) :], allowed, strict=True)
-                if not row[0] or any(_plain(cell) not in values for cell, values in conditions):
+                if not row[0] or any(plain(cell) not in values for cell, values in conditions):
                     yield _NO_EFFECT
                     continue
                 try:
@@ -91,14 +91,14 @@ def _entry(row: Sequence[Any], layout: Layout) -> BookEntry:
     )
 
 
-def _plain(text: object) -> str:
+def plain(text: object) -> str:
     folded = unicodedata.normalize("NFKC", str(text)).casefold()
     return " ".join(folded.replace("_", " ").split()).rstrip(".")
 
 
 def _csv_rows(lines: Iterator[str], columns: Sequence[str | None]) -> Rows:
     title = list(islice(lines, _TITLE_LINES))
-    start, delimiter = _header_among(title, columns)
+    start, delimiter = header_among(title, columns)
     reader = csv.reader(chain(title[start:], lines), delimiter=delimiter, strict=True)
     try:
         header = next(reader)
@@ -119,10 +119,10 @@ def _csv_rows(lines: Iterator[str], columns: Sequence[str | None]) -> Rows:
         ) from None
 
 
-def _header_among(lines: Sequence[str], columns: Sequence[str | None]) -> tuple[int, str]:
+def header_among(lines: Sequence[str], columns: Sequence[str | None]) -> tuple[int, str]:
     """Which line is the header, below any title, and its delimiter."""
-    names = [_plain(column) for column in columns if column]
-    scores = [sum(name in _plain(line) for name in names) for line in lines]
+    names = [plain(column) for column in columns if column]
+    scores = [sum(name in plain(line) for name in names) for line in lines]
     try:
         start = scores.index(max(scores))
         return start, csv.Sniffer().sniff(lines[start].strip(), ",;\t|").delimiter
@@ -136,7 +136,7 @@ def _header_among(lines: Sequence[str], columns: Sequence[str | None]) -> tuple[
 def _place(header: Sequence[str], column: str | None) -> int:
     if not column:
         return -1
-    places = [n for n, name in enumerate(header) if _plain(name) == _plain(column)]
+    places = [n for n, name in enumerate(header) if plain(name) == plain(column)]
     if len(places) > 1:
         raise AuditRefused(f"it has {len(places)} columns named {column!r}. Rename all but one.")
     if not places:

@@ -15,7 +15,6 @@ from temporal_once._guard.result_type import result_type
 from temporal_once._rules.keys import key_type, operation_id
 from temporal_once._rules.meaning import differences
 from temporal_once._rules.record import Definition, Policy
-from temporal_once._rules.results import TypedDefinition
 from temporal_once._sdk import activity_name
 from temporal_once.errors import ConfigurationError, InvalidRequest
 
@@ -82,7 +81,7 @@ class GuardedActivity:
     @property
     def definition(self) -> Definition:
         returns = result_type(self.parameters.result_hint)
-        return TypedDefinition(self.name, self.key_fields, self.policy, result_type=returns)
+        return Definition(self.name, self.key_fields, self.policy, result_type=returns)
 
     def key(self, args: Sequence[Any]) -> Key:
         function = self.declaration.key

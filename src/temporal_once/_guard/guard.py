@@ -168,7 +168,7 @@ class Guard:
             if record.state not in _MAY_BE_SENT:
                 if record.uncollected:
                     await replays.collect(self.runtime, guarded, record, call)
-                return await replays.replay(self._payloads, guarded, record)
+                return await replays.replay(self.runtime, guarded, record)
             if record.revision or not request.is_readable:
                 self._require_permission(request, record, call)
             if guarded.original and self._monitor.status.gap_ended_at is not None:
@@ -262,7 +262,7 @@ class Guard:
                 raise error
             raise errors.NotSent(f"{record.name} {record.id} has not been applied.") from error
         if record.state in APPLIED or (record.state in REFUSED and sent.harmless):
-            return await replays.replay(self._payloads, guarded, record)
+            return await replays.replay(self.runtime, guarded, record)
         # A refusal that met an earlier doubt ends nothing: the next attempt has to ask.
         raise outcomes.unknown(
             record, None if sent.harmless else error, call.non_retryable_types

@@ -104,4 +104,4 @@ class Inquiries:
         if policy.retention:
             await self._admission.remember_caller(record, call)
         await replays.collect(self._runtime, guarded, record, call)
-        return await replays.replay(self._payloads, guarded, record)
+        return await replays.replay(self._runtime, guarded, record)

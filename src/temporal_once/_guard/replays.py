@@ -5,11 +5,13 @@ from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.call import Call, Inquiry, Replay
 from temporal_once._guard.payloads import Payloads
 from temporal_once._guard.runtime import Runtime
-from temporal_once._rules import rechecks
+from temporal_once._rules import decisions, rechecks
+from temporal_once._rules.callers import Callers
 from temporal_once._rules.record import Record
 from temporal_once._rules.states import State
 from temporal_once._rules.trust import ERASED_KEY
 from temporal_once._store.protocol import update
+from temporal_once.errors import OutcomeUnknown
 
 
 def has_result(payloads: Payloads, record: Record) -> bool:
@@ -21,12 +23,31 @@ def has_result(payloads: Payloads, record: Record) -> bool:
     )
 
 
-async def replay(payloads: Payloads, guarded: GuardedActivity, record: Record) -> Replay:
+async def replay(runtime: Runtime, guarded: GuardedActivity, record: Record) -> Replay:
+    payloads = runtime.payloads
     if has_result(payloads, record):
-        return await payloads.stored_result(guarded, record)
+        stored = await payloads.stored_result(guarded, record)
+        if record.owner is None and Callers.of(record).given:
+            await _require_readable(runtime, guarded, record, stored)
+        return stored
     if record.state is State.DECLINED and record.key != ERASED_KEY:
         raise await payloads.stored_refusal(guarded, record)
     raise outcomes.closed(record)
+
+
+async def _require_readable(
+    runtime: Runtime, guarded: GuardedActivity, record: Record, stored: Replay
+) -> None:
+    """Once in a history, a result that cannot be decoded would block its workflow for good."""
+    try:
+        stored.value()
+    except Exception:
+        if change := decisions.unreadable(record, guarded.policy):
+            await runtime.store.write(change)
+        raise OutcomeUnknown(
+            f"{record.name} {record.id} succeeded, but the result that a person gave cannot be "
+            "decoded. It waits for a review (undeliverable)."
+        ) from None
 
 
 async def collect(

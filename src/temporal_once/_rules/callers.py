@@ -5,6 +5,7 @@ calls follows the serialisation context, in the same JSON array.
 """
 
 from collections.abc import Sequence
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from msgspec import Struct, json
@@ -28,10 +29,18 @@ class Handoff(NamedTuple):
     attempt: int
 
 
+class Given(StrEnum):
+    """No converter made a person's result, so workers check that theirs can read it."""
+
+    UNCHECKED = "unchecked"
+    UNREADABLE = "unreadable"  # and a review says so
+
+
 class Callers(Struct, array_like=True):
     sends: dict[str, int] | None = None  # None in a record of format 1
     fenced: list[str] = []
     handoff: Handoff | None = None
+    given: Given | None = None  # set if a person gave the result
 
     @classmethod
     def of(cls, record: Record) -> "Callers":
@@ -83,6 +92,12 @@ def count_send(record: Record, call: str) -> dict[str, str]:
 def with_handoff(record: Record, handoff: Handoff | None) -> dict[str, str]:
     callers = Callers.of(record)
     callers.handoff = handoff
+    return callers.stored_in(record)
+
+
+def with_given(record: Record, given: Given) -> dict[str, str]:
+    callers = Callers.of(record)
+    callers.given = given
     return callers.stored_in(record)
 
 

@@ -4,11 +4,12 @@ import math
 
 from msgspec.structs import replace
 
+from temporal_once._rules.callers import Callers, Given, with_given
 from temporal_once._rules.durations import duration
 from temporal_once._rules.keys import generation_id
 from temporal_once._rules.proof import release, stopped_for
 from temporal_once._rules.record import ACKNOWLEDGED, Change, Policy, Record, Serialized, move
-from temporal_once._rules.reviews import ReviewKind, Signature
+from temporal_once._rules.reviews import ReviewKind, ReviewRequest, Signature
 from temporal_once._rules.sending import Outcome, conclude
 from temporal_once._rules.states import REFUSED, UNANSWERED, State
 from temporal_once._rules.text import is_storable
@@ -54,15 +55,15 @@ def applied(record: Record, policy: Policy, kind: ReviewKind, outcome: Outcome) 
         return move(record, policy, "resolved_undone", State.UNDONE)
     if record.state not in (State.OPEN, *UNANSWERED, *kind.handling.corrects):
         raise _only_acknowledge(record)
-    change = conclude(record, policy, "resolved_applied", _deliverable(outcome))
+    change = _with_result(record, policy, "resolved_applied", outcome)
     return replace(change, closes=(*change.closes, kind))
 
 
 def corrected(record: Record, policy: Policy, outcome: Outcome) -> Change:
     """Replace a result that a person gave. The journal keeps the old one."""
-    change = conclude(record, policy, "corrected", _deliverable(outcome))
+    change = _with_result(record, policy, "corrected", outcome)
     old = Serialized(record.result, record.result_size) if record.result else None
-    return replace(change, evidence=old)
+    return replace(change, evidence=old, closes=(*change.closes, ReviewKind.UNDELIVERABLE))
 
 
 def not_applied(record: Record, policy: Policy, kind: ReviewKind) -> Change:
@@ -129,8 +130,25 @@ def imported(
             "or one that was never sent, can be imported. Decide its review, if it has one."
         )
     sent = replace(record, sends=max(record.sends, 1))
-    change = conclude(sent, policy, "imported", _deliverable(outcome))
+    change = _with_result(sent, policy, "imported", outcome)
     return replace(change, payloads=change.payloads + payloads)
+
+
+def unreadable(record: Record, policy: Policy) -> Change | None:
+    """A worker cannot decode the result that a person gave. An acknowledged review comes back."""
+    is_reported = Callers.of(record).given is Given.UNREADABLE
+    if is_reported and record.read_at - record.updated_at < policy.review_after:
+        return None
+    summary = "The workers cannot decode the result that was given. Its callers wait for another."
+    fields = with_given(record, Given.UNREADABLE)
+    opens = (ReviewRequest(ReviewKind.UNDELIVERABLE, summary),)
+    return move(record, policy, "review_opened", record.state, fields, opens=opens)
+
+
+def _with_result(record: Record, policy: Policy, event: str, outcome: Outcome) -> Change:
+    change = conclude(record, policy, event, _deliverable(outcome))
+    marked = replace(change.record, **with_given(change.record, Given.UNCHECKED))
+    return replace(change, record=marked)
 
 
 def _deliverable(outcome: Outcome) -> Outcome:

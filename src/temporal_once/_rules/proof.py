@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from temporal_once._rules.callers import Callers
+from temporal_once._rules.durations import duration
 from temporal_once._rules.record import ACKNOWLEDGED, Change, Policy, Record, Serialized, move
 from temporal_once._rules.reviews import ReviewKind, ReviewRequest
 from temporal_once._rules.sending import Outcome, conclude, window_left
@@ -176,7 +177,7 @@ def flag_overdue(record: Record, policy: Policy) -> Change | None:
         or waited < policy.review_after
     ):
         return None
-    summary = f"Still {record.state} after {policy.review_after:g} seconds."
+    summary = f"Still {record.state.replace('_', ' ')} after {duration(policy.review_after)}."
     return request_review(record, policy, ReviewRequest(ReviewKind.OVERDUE, summary))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from temporal_once._rules.results import ResultType
 from temporal_once._rules.reviews import WAITING_REVIEWS, ReviewKind, ReviewRequest, Signature
 from temporal_once._rules.states import SETTLED, UNANSWERED, State
 
@@ -48,6 +49,7 @@ class Definition(Struct, frozen=True):
     key_fields: tuple[str, ...]
     policy: Policy
     guarded_for: float = 0.0  # seconds since any worker first guarded this name
+    result_type: ResultType | None = None
 
 
 class Record(Struct, frozen=True, gc=False):

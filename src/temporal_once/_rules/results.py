@@ -4,8 +4,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from temporal_once._rules.record import Definition
-
 
 class ResultType(Struct, frozen=True, omit_defaults=True):
     name: str = "Any"  # as in the annotation
@@ -19,9 +17,3 @@ class ResultType(Struct, frozen=True, omit_defaults=True):
     @property
     def is_nothing(self) -> bool:
         return self.schema == {"type": "none"}
-
-
-class TypedDefinition(Definition, frozen=True):
-    """As a worker declares it. Workers never read the result's type back."""
-
-    result_type: ResultType = ResultType()

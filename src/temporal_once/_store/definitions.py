@@ -6,7 +6,7 @@ import msgspec
 from sqlalchemy import Connection, select, update
 
 from temporal_once._rules.record import Definition, Policy
-from temporal_once._rules.results import ResultType, TypedDefinition
+from temporal_once._rules.results import ResultType
 from temporal_once._store.expressions import Now, insert_if_absent
 from temporal_once._store.tables import definitions
 
@@ -26,7 +26,7 @@ def declare(connection: Connection, declared: Sequence[Definition]) -> dict[str,
         stored = connection.execute(select(definitions.c.policy).where(ours).with_for_update())
         policy = definition.policy.following(msgspec.json.decode(stored.scalar_one(), type=Policy))
         latest = {"policy": msgspec.json.encode(policy).decode()}
-        if isinstance(definition, TypedDefinition):
+        if definition.result_type:
             latest["result_type"] = msgspec.json.encode(definition.result_type).decode()
         connection.execute(update(definitions).where(ours).values(latest))
     return load(connection)

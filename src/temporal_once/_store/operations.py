@@ -161,7 +161,9 @@ def check_soon(connection: Connection, ids: Collection[str]) -> list[str]:
     unsettled = list(connection.scalars(select(operations.c.id).where(which)))
     if unsettled:
         # Whoever holds a row's lock is at work on it, and must not hold up a whole source.
-        free = select(operations.c.serial).where(which).with_for_update(skip_locked=True)
+        # One that is due already keeps its time, which shows that no sweeper has come.
+        later = select(operations.c.serial).where(which, operations.c.check_at > Now())
+        free = later.with_for_update(skip_locked=True)
         due = among(connection, operations.c.serial, connection.scalars(free).all())
         connection.execute(update(operations).where(due).values(check_at=Now()))
         outbox.wake(connection, unsettled)

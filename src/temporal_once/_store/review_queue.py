@@ -1,7 +1,6 @@
 """The queue of reviews as people work through it: filtered, counted, and asked about again."""
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -11,9 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Select, false, func, select
 from temporal_once._rules.durations import parse_duration
 from temporal_once._rules.keys import generation_id
 from temporal_once._rules.text import is_storable
-from temporal_once._store import outbox
-from temporal_once._store.expressions import Now, among
-from temporal_once._store.operations import check_soon
+from temporal_once._store.expressions import Now
 from temporal_once._store.reviews import IS_OPEN, LARGEST_ID, find_review
 from temporal_once._store.tables import operations, reviews
 from temporal_once._store.views import Review, ReviewCounts
@@ -115,14 +112,3 @@ def _count_by(
 
 def longest_wait(connection: Connection) -> float:
     return connection.scalar(select(Now() - func.min(reviews.c.opened_at)).where(IS_OPEN)) or 0.0
-
-
-def ask_again(connection: Connection, ids: Collection[str]) -> set[str]:
-    """Have the unsettled operations among these looked at soon, and return them.
-
-    One that is due already keeps its time, which is the evidence that no sweeper has come.
-    """
-    is_due = among(connection, operations.c.id, ids) & (operations.c.check_at <= Now())
-    due = connection.scalars(select(operations.c.id).where(is_due)).all()
-    outbox.wake(connection, due)
-    return {*due, *check_soon(connection, set(ids).difference(due))}

@@ -288,6 +288,7 @@ subjects = Table(
     Column("workflow_id", Text),
     Column("data", LargeBinary),
     Index("once_subjects_ask", "source", "ask_at", **where("ask_at IS NOT NULL")),
+    Index("once_subjects_workflow", "workflow_id", **where("workflow_id IS NOT NULL")),
 )
 
 # What status queries and people found. They are not deliveries, so they are not in that log.
@@ -318,6 +319,7 @@ watchers = Table(
     Column("namespace", Text, primary_key=True),
     Column("workflow_id", Text, primary_key=True),
     Column("told", BigInteger, nullable=False),
+    Index("once_watchers_workflow", "workflow_id"),
 )
 
 # The topic is an operation's id, or with a source, a subject.

@@ -12,8 +12,8 @@ from temporal_once._guard.guard import DEFAULT_LEASE
 from temporal_once._rules import decisions
 from temporal_once._rules.record import Change, Policy, Record
 from temporal_once._rules.reviews import ReviewKind, Signature
-from temporal_once._store import review_queue
 from temporal_once._store.operation_views import find_operation
+from temporal_once._store.operations import check_soon
 from temporal_once._store.protocol import reread
 from temporal_once._store.serialization import Origin
 from temporal_once._store.views import NoSuchItem, OperationView
@@ -104,7 +104,7 @@ class Amender(Reader):
         """Have a worker ask the provider again. False if it is settled, or has no status query."""
         detail = await self.show(operation)
         ids = [detail.operation.id]
-        return detail.has_query and bool(await self._database.write(review_queue.ask_again, ids))
+        return detail.has_query and bool(await self._database.write(check_soon, ids))
 
     async def _record(self, id: str) -> Record:
         record = await self._store.read(id)

@@ -7,7 +7,8 @@ from temporal_once._rules.record import Change, Record
 from temporal_once._rules.reviews import Signature
 from temporal_once._rules.sending import Outcome, OutcomeKind
 from temporal_once._rules.trust import with_safe_times
-from temporal_once._store import audit, integrity, review_queue, statistics
+from temporal_once._store import audit, integrity, statistics
+from temporal_once._store.operations import check_soon
 from temporal_once._store.views import OperationView, Review
 from temporal_once.errors import ConfigurationError, DecisionRefused
 from temporal_once.inbox import Inbox, Snapshot
@@ -160,7 +161,7 @@ class Decider(Amender):
         found = await self.reviews(**{**wanted, "include_closed": False})
         queried = {name for name, d in (await self.definitions()).items() if d.policy.has_query}
         ids = {r.operation for r in found if r.operation and r.name in queried}
-        unsettled = await self._database.write(review_queue.ask_again, ids)
+        unsettled = await self._database.write(check_soon, ids)
         of_subjects = [r for r in found if r.subject and not r.kind.handling.needs_a_person]
         for review in of_subjects:
             await self._inbox.requery(review.source or "", review.subject or "")

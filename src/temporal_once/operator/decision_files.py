@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from temporal_once._audit.statements import _header_among, _plain
+from temporal_once._audit.statements import header_among, plain
 from temporal_once._rules.text import is_storable
 from temporal_once._store.views import Review
 from temporal_once.errors import AuditRefused, DecisionRefused
@@ -92,18 +92,18 @@ def _row(line: int, cells: Cells) -> DecisionRow | RowOutcome:
             raise DecisionRefused(f"Review {review} has a {given[0]} and no decision. Add one.")
         return RowOutcome(status="left open", line=line, review=review)
     fields = {name: cells[name] for name in ("result", "data", "state") if name in cells}
-    if fields.get("result", "") is None and _plain(cells["decision"]) != "applied":
+    if fields.get("result", "") is None and plain(cells["decision"]) != "applied":
         del fields["result"]  # as programs write a field that does not apply
     for name in ("claim", "version"):
         if cells.get(name) is not None:
             fields[name] = _whole(name, cells[name])
-    confirm = _CONFIRMS.get(_plain(cells.get("confirm") or "no"))
+    confirm = _CONFIRMS.get(plain(cells.get("confirm") or "no"))
     if confirm is None:
         raise DecisionRefused("Write yes or no in the confirm column, or leave it blank.")
     return DecisionRow(
         review=review,
         seen=_whole("seen", cells.get("seen")),
-        decision=_plain(cells["decision"]),
+        decision=plain(cells["decision"]),
         confirm=confirm,
         reference=cells.get("reference"),
         line=line,
@@ -131,16 +131,16 @@ def _json_rows(lines: Sequence[str]) -> Iterator[tuple[int, Cells | DecisionRefu
         except DecisionRefused:
             record = None
         if isinstance(record, dict):
-            yield number, {_plain(name): value for name, value in record.items()}
+            yield number, {plain(name): value for name, value in record.items()}
         else:
             yield number, DecisionRefused("It is no JSON object in UTF-8. Write one on each line.")
 
 
 def _csv_rows(lines: Sequence[str]) -> Iterator[tuple[int, Cells | DecisionRefused]]:
     try:
-        start, delimiter = _header_among(lines[:_TITLE_LINES], _REQUIRED)
+        start, delimiter = header_among(lines[:_TITLE_LINES], _REQUIRED)
         reader = csv.reader(lines[start:], delimiter=delimiter, strict=True)
-        header = [_plain(name) for name in next(reader)]
+        header = [plain(name) for name in next(reader)]
     except (AuditRefused, csv.Error):
         header = []
     if missing := [name for name in _REQUIRED if name not in header]:
@@ -156,7 +156,7 @@ def _csv_rows(lines: Sequence[str]) -> Iterator[tuple[int, Cells | DecisionRefus
             row = next(reader, None)
             if row is None:
                 return
-            if any(map(str.strip, row)) and list(map(_plain, row)) != header:
+            if any(map(str.strip, row)) and list(map(plain, row)) != header:
                 yield line, _cells(header, row)
         except csv.Error as error:
             last = start + reader.line_num

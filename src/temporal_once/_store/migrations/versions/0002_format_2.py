@@ -59,34 +59,21 @@ def upgrade(op: Operations) -> None:
     op.add_column("once_definitions", sa.Column("result_type", sa.Text()))
     op.add_column("once_reviews", sa.Column("announce_at", sa.Double()))
     op.execute("UPDATE once_reviews SET announce_at = opened_at WHERE closed_at IS NULL")
-    is_untold = sa.text("announce_at IS NOT NULL")
-    op.create_index(
-        "once_reviews_announce",
-        "once_reviews",
-        ["announce_at"],
-        postgresql_where=is_untold,
-        sqlite_where=is_untold,
-    )
-    has_data = sa.text("length(data) > 1")
+    _index(op, "once_reviews", "announce", ["announce_at"], "announce_at IS NOT NULL")
     for table in ("once_deliveries", "once_findings"):
-        op.create_index(
-            f"{table}_data",
-            table,
-            ["source", "at"],
-            postgresql_where=has_data,
-            sqlite_where=has_data,
-        )
-    is_due = sa.text("recheck_at IS NOT NULL")
-    op.create_index(
-        "once_operations_recheck",
-        "once_operations",
-        ["task_queue", "name", "recheck_at"],
-        postgresql_where=is_due,
-        sqlite_where=is_due,
-    )
+        _index(op, table, "data", ["source", "at"], "length(data) > 1")
+    place_and_time = ["task_queue", "name", "recheck_at"]
+    _index(op, "once_operations", "recheck", place_and_time, "recheck_at IS NOT NULL")
+    _index(op, "once_subjects", "workflow", ["workflow_id"], "workflow_id IS NOT NULL")
+    op.create_index("once_watchers_workflow", "once_watchers", ["workflow_id"])
     if op.get_bind().dialect.name == "postgresql":
         op.execute("ALTER TABLE once_operations SET (autovacuum_vacuum_scale_factor = 0.05)")
     _rebuild_search_index(op)
+
+
+def _index(op: Operations, table: str, name: str, columns: list[str], where: str) -> None:
+    rows = sa.text(where)
+    op.create_index(f"{table}_{name}", table, columns, postgresql_where=rows, sqlite_where=rows)
 
 
 def _rebuild_search_index(op: Operations) -> None:
