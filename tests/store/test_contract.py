@@ -116,7 +116,9 @@ async def test_a_swap_tells_another_record_at_the_same_revision(store, wakes):
     assert not await store.write(change(lost, owner_before=7, wakes=wakes))
     assert not await store.write(change(stored, owner_before=8, wakes=wakes))
     assert not await store.write(change(stored, wakes=wakes))
-    assert await store.write(change(stored, owner_before=7, wakes=wakes))
+    was = {"owner_before": 7, "wakes": wakes}
+    assert not await store.write(change(stored, updated_before=stored.updated_at - 1, **was))
+    assert await store.write(change(stored, updated_before=stored.updated_at, **was))
 
 
 async def test_the_first_claim_and_the_stop_are_kept_until_changed(store):

@@ -17,9 +17,11 @@ from temporal_once import (
     current_operation,
     status_query,
 )
+from temporal_once._guard.monitor import Monitor
 from temporal_once._guard.sweep import sweep
 from temporal_once._rules import proof
 from temporal_once._store import tables
+from temporal_once._store.memory import MemoryStore
 from temporal_once.inbox import Inbox
 from tests.guard.rig import NO_QUERY, Charge, Provider, after, raises, request_lost, seconds
 from tests.support.waiting import eventually
@@ -248,3 +250,18 @@ async def test_a_resend_does_not_count_on_checkpoints_that_a_gap_may_have_taken(
         await (await rig.node(provider)).call(provider.charge, attempt=2)
     assert len(provider.references) == 1
     assert await rig.review_kinds() == ["lost_commits", "no_proof"]
+
+
+async def test_a_failover_just_before_a_new_witness_is_noticed_before_that_is_published():
+    monitor = Monitor(store := MemoryStore())
+    await monitor.add_witness()
+    add_witness = store.add_witness
+
+    async def after_a_failover():
+        store.witnesses, store.epoch = [], 1
+        return await add_witness()
+
+    store.add_witness = after_a_failover
+    await monitor.add_witness()
+
+    assert (await store.status()).gap_is_open

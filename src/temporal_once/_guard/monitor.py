@@ -49,6 +49,7 @@ class Monitor:
     async def add_witness(self) -> Witness:
         await self.check()  # or the new witness would hide the loss of the last one
         self.remember(witness := await self._store.add_witness())
+        await self.catch_up()  # a failover in between must be noticed before Temporal forgets
         return witness
 
     def acknowledged(self, record: Record, policy: Policy, now: float) -> None:

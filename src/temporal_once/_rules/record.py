@@ -81,7 +81,7 @@ class Record(Struct, frozen=True, gc=False):
     rechecking_since: float | None = None  # set while a late request is still looked for
     verified_at: float | None = None  # when a gap was last found not to concern it
     created_at: float = 0.0
-    updated_at: float = 0.0
+    updated_at: float = 0.0  # in a change, `read_at` stands in until the store has set it
     claimed_at: float | None = None  # the generation's first claim
     stops_at: float | None = None  # when the last sender stopped, or its lease expires
     read_at: float = 0.0
@@ -112,16 +112,19 @@ class Change(Struct, frozen=True, gc=False):
     recheck_in: float | None = None  # when the sweeper should take a second look
     signature: Signature | None = None
     owner_before: int | None = None
+    updated_before: float = 0.0  # unknown, and so 0, if it was made from another change's record
 
-    def follows(self, revision: int, owner: int | None, created_at: float) -> bool:
+    def follows(
+        self, revision: int, owner: int | None, created_at: float, updated_at: float
+    ) -> bool:
         """Whether the stored record is the one that this change was made from.
 
-        After lost commits, another record can come to the same revision. It has another owner, or
-        was created anew. The writer of a first revision does not know when that was.
+        After lost commits, other changes can bring a record to the same revision.
         """
-        created = self.record.created_at
-        is_same_record = not created or abs(created - created_at) < SAME_MOMENT
-        return is_same_record and (revision, owner) == (self.record.revision - 1, self.owner_before)
+        times = (self.record.created_at, created_at), (self.updated_before, updated_at)
+        return (revision, owner) == (self.record.revision - 1, self.owner_before) and all(
+            not known or abs(known - stored) < SAME_MOMENT for known, stored in times
+        )
 
 
 def move(
@@ -138,7 +141,13 @@ def move(
     opens: tuple[ReviewRequest, ...] = (),
 ) -> Change:
     """Take a record to `state`, with the consequences that every transition shares."""
-    after = replace(record, state=state, revision=record.revision + 1, **(fields or {}))
+    after = replace(
+        record,
+        state=state,
+        revision=record.revision + 1,
+        updated_at=record.read_at,
+        **(fields or {}),
+    )
     if after.undo and state in (State.OPEN, State.SUCCEEDED):
         # An undo is waiting, so there must be no moment at which a sender or a replay gets in.
         state = State.VOIDED if state is State.OPEN else State.UNDOING
@@ -172,6 +181,7 @@ def move(
         answered and (record.doubt or bool(closes)),
         recheck_in,
         owner_before=record.owner,
+        updated_before=0.0 if record.updated_at == record.read_at else record.updated_at,
     )
 
 

@@ -45,7 +45,9 @@ class MemoryStore:
         new, now = change.record, self.clock()
         old = self.records.get(new.id)
         if not (
-            change.follows(old.revision, old.owner, old.created_at) if old else new.revision == 1
+            change.follows(old.revision, old.owner, old.created_at, old.updated_at)
+            if old
+            else new.revision == 1
         ):
             return Lost(replace(old, read_at=now)) if old and new.revision == 1 else False
         old = old or replace(new, created_at=now, claimed_at=None, stops_at=None)

@@ -66,9 +66,9 @@ def _write_any(connection: Connection, changes: Sequence[Change]) -> Collection[
                     connection, [(serial, record.name, record.key, record.workflow_id)]
                 )
     if updates := {c.record.id: c for c in changes if c.record.revision > 1}:
-        stored = select(*operations.c["id", "serial", "revision", "owner", "created_at"]).order_by(
-            operations.c.id
-        )
+        stored = select(
+            *operations.c["id", "serial", "revision", "owner", "created_at", "updated_at"]
+        ).order_by(operations.c.id)
         locked = stored.where(among(connection, operations.c.id, updates)).with_for_update()
         for id, serial, *found in connection.execute(locked).all():
             if updates[id].follows(*found):

@@ -23,7 +23,7 @@ _CHANGING = [name for name in Record.__struct_fields__ if name not in (*FIXED, *
 CHANGE_COLUMNS = {
     **types_of(operations, ["id", "created_at", *_CHANGING]),
     "owner_before": operations.c.owner.type,
-    **dict.fromkeys(("stops_in", "check_in", "purge_in", "recheck_in"), Double()),
+    **dict.fromkeys(("updated_before", "stops_in", "check_in", "purge_in", "recheck_in"), Double()),
 }
 ENTRY_COLUMNS = types_of(journal, ("event", "detail", "evidence"))
 RECORD_COLUMNS: list[ColumnElement[Any]] = [
@@ -86,11 +86,14 @@ def inserted_values(new: Columns, now: ColumnElement[float]) -> dict[str, Any]:
 def compare_and_swap(new: Columns) -> Update:
     """Its condition is `Change.follows`."""
     old, zero = operations.c, sql_literal(0)
+    times = (new["created_at"], old.created_at), (new["updated_before"], old.updated_at)
     follows = (
         old.revision == new["revision"] - sql_literal(1),
         old.owner.is_not_distinct_from(new["owner_before"]),
-        (new["created_at"] == zero)
-        | (func.abs(old.created_at - new["created_at"]) < sql_literal(SAME_MOMENT)),
+        *(
+            (known == zero) | (func.abs(known - stored) < sql_literal(SAME_MOMENT))
+            for known, stored in times
+        ),
     )
     values = changed_values(new, old, Now())
     return update(operations).where(old.id == new["id"], *follows).values(values)
