@@ -77,12 +77,17 @@ def listed(term: str, serials: range) -> Select[int]:
     return query.order_by(terms.c.bucket.desc(), terms.c.entry.desc())
 
 
+def _insert(driver: Driver, new: Columns) -> Any:
+    # SQLite uses a serial again once its row is gone, and a row deleted by hand leaves its terms.
+    return insert_from(driver, terms, entry_for(**new)).on_conflict_do_nothing()
+
+
 def _delete(_: object, old: Columns) -> Any:
     return delete(terms).where(*(terms.c[n] == value for n, value in entry_for(**old).items()))
 
 
 _COLUMNS = {"serial": BigInteger(), "hash": Integer()}
-ADD = Bulk(_COLUMNS, lambda driver, new: insert_from(driver, terms, entry_for(**new)))
+ADD = Bulk(_COLUMNS, _insert)
 _REMOVE = Bulk(_COLUMNS, _delete)
 
 

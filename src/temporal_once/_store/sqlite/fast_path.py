@@ -52,7 +52,7 @@ _new_success = numbered(fast_path.SUCCESS_COLUMNS)
 _SUCCESS = compiled(fast_path.success(_new_success, operations.c.id == _new_success["id"]))
 _READ = compiled(select(*RECORD_COLUMNS).where(operations.c.id == literal_column("?")))
 _entry = search_index.entry_for(**numbered(search_index.ADD.columns))
-_INDEX = compiled(sqlite.insert(terms).values(_entry).inline())
+_INDEX = compiled(sqlite.insert(terms).values(_entry).inline().on_conflict_do_nothing())
 
 
 def write(cursor: DBAPICursor, changes: Sequence[Change]) -> list[Written]:
