@@ -42,7 +42,7 @@ class Demo:
 
     async def run(self, keep_running: bool) -> int:
         if task := asyncio.current_task():
-            for stop in (signal.SIGTERM, signal.SIGHUP):
+            for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(stop, task.cancel)
         self._say("starting a Temporal server, and a sandbox and a worker for each shop")
         ui_port = free_port() if keep_running else None
