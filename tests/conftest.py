@@ -66,12 +66,13 @@ def task_queue():
 def postgres():
     if not find_binaries():
         pytest.skip("PostgreSQL's server binaries are not installed")
-    with Cluster() as cluster:
+    with Cluster(fsync="off") as cluster:  # no test cuts the power
         yield cluster
 
 
 @pytest.fixture
 def postgres_url(postgres):
+    postgres.drop_databases()  # earlier tests'. Once on disk, hundreds take minutes to delete
     return postgres.new_database()
 
 

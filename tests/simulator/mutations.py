@@ -110,7 +110,7 @@ def expired_lease_counts_as_not_applied(real, record, policy):
 # Leases.
 
 
-@breaks(Body, "start", caught_as=(Broken.UNLEASED,))
+@breaks(Body, "start", caught_as=(Broken.UNLEASED,), needs=_with("store delayed"))
 def body_starts_after_its_lease(real, body):
     body.start_by = math.inf
     real(body)
@@ -183,7 +183,11 @@ def no_review_opens(real, *args):
     return None
 
 
-@breaks(decisions, "not_applied")
+@breaks(
+    decisions,
+    "not_applied",
+    needs=lambda p: p.operator_until and _with("request straggles", proof=True)(p),
+)
 def person_may_say_not_applied_too_soon(real, record, policy, kind):
     return real(record, replace(policy, absent_after=None), kind)
 

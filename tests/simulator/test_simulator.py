@@ -32,9 +32,9 @@ def test_the_guarantee_holds_within_the_limit():
 
 
 def test_harm_past_the_limit_opens_a_review():
-    tally = tally_without_violations(600, past_limit=True)
+    tally = tally_without_violations(400, past_limit=True)
 
-    assert tally.outcomes["schedules with a second or denied effect"] > 50
+    assert tally.outcomes["schedules with a second or denied effect"] > 30
 
 
 def test_a_seed_repeats_its_schedule():

@@ -84,6 +84,12 @@ class Cluster:
             connection.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
+    def drop_databases(self):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            ours = "SELECT datname FROM pg_database WHERE datname LIKE 'once%'"
+            for (name,) in connection.execute(ours).fetchall():
+                connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
     def _run(self, program, *arguments):
         subprocess.run(
             [find_binaries() / program, "-D", self._folder / "data", *arguments],
