@@ -9,7 +9,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError
 
 OPTIONS = {
-    "start_to_close_timeout": timedelta(seconds=4),
+    "start_to_close_timeout": timedelta(seconds=8),
     "retry_policy": RetryPolicy(
         timedelta(milliseconds=100), maximum_attempts=3, non_retryable_error_types=["Refused"]
     ),

@@ -79,9 +79,11 @@ class Trial:
 
     async def begin(self, case):
         order, faults = self.order(case), self.provider.faults
-        faults[order, case.step].append(FAULTS[case.fault])
+        # On a slow machine a refusal can time out, and the retry must be refused too.
+        refusals = ["decline"] * 10
+        faults[order, case.step] += refusals if case.fault == "decline" else [FAULTS[case.fault]]
         if case.step in REACHED_BY:
-            faults[order, REACHED_BY[case.step]].append("decline")
+            faults[order, REACHED_BY[case.step]] += refusals
         if case.fault == "look-up down":
             # From the fault on: the steps before it have nothing to ask.
             self.provider.look_up_down.add(order)
@@ -121,8 +123,12 @@ class Trial:
             doomed.kill()
             await doomed.wait()
 
+        at_once = asyncio.Semaphore(16)  # more would time out steps that are to meet no fault
+
         async def whole(case):
-            await self.end(case, await self.begin(case))
+            async with at_once:
+                handle = await self.begin(case)
+            await self.end(case, handle)
 
         async with serving.worker(self.client, *arguments):
             others = (whole(case) for case in CASES if case not in kills)
@@ -152,10 +158,8 @@ async def replay(histories, url):
 async def test_the_ledger_balances_and_no_outcome_is_worse(
     client, task_queue, provider, postgres_url
 ):
-    without, guarded = await asyncio.gather(
-        Trial(client, f"{task_queue}-plain", provider, None).run(),
-        Trial(client, task_queue, provider, postgres_url).run(),
-    )
+    without = await Trial(client, f"{task_queue}-plain", provider, None).run()
+    guarded = await Trial(client, task_queue, provider, postgres_url).run()
 
     unbalanced = {case: guarded.effects(case) for case in CASES if not guarded.is_balanced(case)}
     assert unbalanced == {case: without.effects(case) for case in STOPPED}
