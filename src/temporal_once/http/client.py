@@ -13,6 +13,7 @@ from typing import Any, Self, Unpack
 import httpx
 from temporalio import activity
 
+from temporal_once._cancellation import cancelled_once
 from temporal_once.errors import ConfigurationError, NotSent, OutcomeUnknown
 from temporal_once.http.attempt import (
     Attempt,
@@ -117,7 +118,7 @@ class AsyncClient(Verbs[Coroutine[Any, Any, httpx.Response]]):
         token = _exchange.set(exchange)
         try:
             async with _deadline(self._timeout, attempt):
-                return await self._http.send(request, auth=auth)
+                return await cancelled_once(self._http.send(request, auth=auth))
         finally:
             _exchange.reset(token)
 

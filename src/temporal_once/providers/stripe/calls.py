@@ -10,6 +10,7 @@ import stripe
 from temporalio.exceptions import ApplicationError
 
 from temporal_once import Declined, NotFound, NotSent, Pending, current_operation
+from temporal_once._cancellation import cancelled_once
 from temporal_once.http import retry_after
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ async def within(timeout: timedelta, request: Awaitable[T]) -> T:
     """An HTTP client's own timeout restarts with each byte."""
     try:
         async with asyncio.timeout(timeout.total_seconds()):
-            return await request
+            return await cancelled_once(request)
     except stripe.StripeError as error:
         delay = retry_after(error.headers or {})
         if delay is None or error.http_status not in (429, 503):
@@ -43,7 +44,7 @@ async def within(timeout: timedelta, request: Awaitable[T]) -> T:
 async def harmless(request: Awaitable[T]) -> T:
     """A request that moves no money, made before any that does: it cannot cause a doubt."""
     try:
-        return await request
+        return await cancelled_once(request)
     except _REFUSALS as error:
         raise _declined(error) from error
     except (stripe.StripeError, RateLimited, TimeoutError) as error:
