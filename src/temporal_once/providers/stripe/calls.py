@@ -44,7 +44,7 @@ async def within(timeout: timedelta, request: Awaitable[T]) -> T:
 async def harmless(request: Awaitable[T]) -> T:
     """A request that moves no money, made before any that does: it cannot cause a doubt."""
     try:
-        return await cancelled_once(request)
+        return await request
     except _REFUSALS as error:
         raise _declined(error) from error
     except (stripe.StripeError, RateLimited, TimeoutError) as error:
