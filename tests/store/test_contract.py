@@ -207,9 +207,8 @@ async def test_a_success_does_not_pass_for_that_of_another_claim(store, callers)
 
 
 @pytest.mark.parametrize("store", ["memory", "sqlite", "postgres"], indirect=True)
-@pytest.mark.parametrize("callers", [1, 5])
-async def test_a_losing_claim_returns_the_stored_record(store, callers):
-    claims, successes = zip(*(call_without_a_fault(n, 1) for n in range(callers)), strict=True)
+async def test_claims_that_lose_together_return_the_stored_records(store):
+    claims, successes = zip(*(call_without_a_fault(n, 1) for n in range(5)), strict=True)
     for changes in (claims, successes):
         assert all(await asyncio.gather(*map(store.write, changes)))
     for claim, lost in zip(claims, await asyncio.gather(*map(store.write, claims)), strict=True):

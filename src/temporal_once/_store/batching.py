@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import time
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from itertools import accumulate
@@ -29,6 +30,7 @@ class Batcher(Generic[Item, Result]):
         size: An item's bytes.
         overlap: Callers that one flush releases come back together, so Python and the database
             would only take turns. If this says so, they go in halves: one works while one waits.
+        timed: Gets the seconds that each flush took.
     """
 
     def __init__(
@@ -39,12 +41,14 @@ class Batcher(Generic[Item, Result]):
         size: Callable[[Item], int] | None = None,
         limit: int = 500,
         overlap: Callable[[], bool] = bool,
+        timed: Callable[[float], object] = float,
     ) -> None:
         self._flush = flush
         self._alone = alone
         self._size = size
         self._limit = limit
         self._overlap = overlap
+        self._timed = timed
         self._items: list[Item] = []
         self._futures: list[asyncio.Future[Result]] = []
         self.is_working = False
@@ -88,6 +92,7 @@ class Batcher(Generic[Item, Result]):
     async def _send(
         self, flush: Flush[Item, Result], items: list[Item], futures: list[asyncio.Future[Result]]
     ) -> None:
+        began = time.perf_counter()
         try:
             results = await flush(items)
         except asyncio.CancelledError:
@@ -104,6 +109,7 @@ class Batcher(Generic[Item, Result]):
                 await self._send(flush, items[:half], futures[:half])
                 await self._send(flush, items[half:], futures[half:])
             return
+        self._timed(time.perf_counter() - began)
         for future, result in zip(futures, results, strict=True):
             if not future.done():
                 future.set_result(result)

@@ -1,6 +1,5 @@
 """The durable store."""
 
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from typing import Any
@@ -100,14 +99,12 @@ class SqlStore:
         )
 
     def _batcher(self, flush: Flush[Any, Any], **options: Any) -> Batcher[Any, Any]:
-        async def timed(items: list[Any]) -> Sequence[Any]:
-            began = time.perf_counter()
-            results = await flush(items)
-            self.on_latency(time.perf_counter() - began)
-            return results
+        batcher = Batcher(flush, overlap=self._is_in_lockstep, timed=self._timed, **options)
+        self._batchers.append(batcher)
+        return batcher
 
-        self._batchers.append(Batcher(timed, overlap=self._is_in_lockstep, **options))
-        return self._batchers[-1]
+    def _timed(self, seconds: float) -> None:
+        self.on_latency(seconds)
 
     def _is_in_lockstep(self) -> bool:
         """Halves are not halved again, since one of them is always at the database."""

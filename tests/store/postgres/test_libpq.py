@@ -7,7 +7,7 @@ import pytest
 
 from temporal_once import StoreUnavailable
 from temporal_once._store.database import Database
-from temporal_once._store.postgres.libpq import DedicatedConnection
+from temporal_once._store.postgres.libpq import DedicatedConnections
 from tests.support.waiting import eventually
 
 ECHO = "SELECT $1::text"
@@ -17,7 +17,7 @@ OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND pid != pg
 @pytest.fixture
 async def connection(postgres_url):
     database = Database(postgres_url)
-    yield DedicatedConnection(database)
+    yield DedicatedConnections(database)
     await database.close()
 
 

@@ -1,49 +1,44 @@
-"""Runs each fast statement on a libpq connection of its own."""
+"""Runs the fast statements on libpq."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from temporal_once._rules.record import Change, Record
 from temporal_once._store import records
-from temporal_once._store.driver import FastPath, Host, WriteBatch
+from temporal_once._store.driver import FastPath, Host
 from temporal_once._store.postgres import statements
-from temporal_once._store.postgres.libpq import DedicatedConnection
+from temporal_once._store.postgres.libpq import DedicatedConnections
 from temporal_once._store.postgres.statements import Query
 from temporal_once._store.protocol import Lost, Written
 
 
 def on_libpq(host: Host) -> FastPath:
-    reader, claimer = DedicatedConnection(host), DedicatedConnection(host)
+    connections = DedicatedConnections(host)
 
     async def claim(changes: list[Change]) -> Sequence[Written]:
         tried = records.first_for_each_record(changes)
-        result = await claimer.run(*statements.CLAIMS.for_libpq(tried))
+        result = await connections.run(*statements.CLAIMS.for_libpq(tried))
+        if len(tried) == 1:
+            return [result.ntuples == 1 and change is tried[0] for change in changes]
         if not result.ntuples and len(tried) == len(changes):
             return [True] * len(changes)
-        rows = claimer.rows(result)
+        rows = connections.rows(result)
         lost = {row[0]: row[1] is not None and Lost(records.to_record(row)) for row in rows}
         was_tried = set(map(id, tried))
         return [lost.get(change.record.id, id(change) in was_tried) for change in changes]
 
-    async def read(ids: list[str]) -> list[Record | None]:
-        result = await reader.run(*statements.reads(ids))
-        return records.in_order(ids, reader.rows(result))
-
-    return FastPath(
-        claim,
-        _writer(DedicatedConnection(host), statements.SUCCESSES.for_libpq),
-        _writer(DedicatedConnection(host), statements.updates),
-        read,
-    )
-
-
-def _writer(
-    connection: DedicatedConnection, query_for: Callable[[Sequence[Change]], Query]
-) -> WriteBatch:
-    async def write(changes: list[Change]) -> list[bool]:
+    async def write(
+        query_for: Callable[[list[Change]], Query], changes: list[Change]
+    ) -> list[bool]:
         tried = records.first_for_each_record(changes)
-        result = await connection.run(*query_for(tried))
+        result = await connections.run(*query_for(tried))
         if result.ntuples == len(changes):
             return [True] * len(changes)
-        return records.which_won(changes, tried, {str(id) for (id,) in connection.rows(result)})
+        return records.which_won(changes, tried, {str(id) for (id,) in connections.rows(result)})
 
-    return write
+    async def read(ids: list[str]) -> list[Record | None]:
+        result = await connections.run(*statements.reads(ids))
+        return records.in_order(ids, connections.rows(result))
+
+    succeed = partial(write, statements.SUCCESSES.for_libpq)
+    return FastPath(claim, succeed, partial(write, statements.updates), read)

@@ -1,4 +1,4 @@
-"""A connection to PostgreSQL that is kept for a statement or two, run over and over.
+"""Connections to PostgreSQL that are kept for a few statements, run over and over.
 
 Each run is a transaction of its own, and takes one round trip. It talks to libpq directly: a pool
 checkout, or even a cursor, would cost a lone caller more than the statement does.
@@ -33,8 +33,8 @@ _BINARY = int(pq.Format.BINARY)
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
 
 
-class DedicatedConnection:
-    """One run at a time."""
+class DedicatedConnections:
+    """As many as there are runs at once. The last used goes first: its server process is warm."""
 
     def __init__(self, host: Host) -> None:
         engine = host.engine(sync=False)
@@ -42,16 +42,34 @@ class DedicatedConnection:
         self._parameters: dict[str, Any] = dict(engine.dialect.create_connect_args(engine.url)[1])
         self._parameters.pop("context", None)
         self._settings = f"{_SETTINGS}; SET statement_timeout = {host.timeout * 1000:.0f}"
-        self._link: _Link | None = None
+        self._idle: list[_Link] = []
+        self._loader = Transformer()
         self._table: int | None = None
         host.on_discard.append(self._discard)
 
     async def run(self, sql: str, parameters: Sequence[bytes | None]) -> PGresult:
         """The parameters are in binary format. Read the result with `rows`."""
+        idle = self._idle
+        link = result = None
         try:
-            result = await self._run(sql, parameters)
+            if idle and (link := idle.pop()).is_open:
+                try:
+                    result = await link.run(sql, parameters)
+                except psycopg.Error:
+                    # The server may have dropped it while idle. Repeating the statement is safe:
+                    # a compare-and-swap does not apply twice.
+                    if link.is_open:
+                        raise
+            if result is None:
+                link = await self._connect()
+                result, self._table = await link.run(sql, parameters), None
         except (psycopg.Error, OSError) as error:
             raise self._host.failure(error) from None
+        finally:
+            if link and idle is self._idle:
+                idle.append(link)
+            elif link:
+                link.close()
         # A dump can replace the tables under a connection. Each result names its table for free.
         table = result.ftable(result.nfields > 1)
         if table != self._table:
@@ -59,24 +77,9 @@ class DedicatedConnection:
             self._host.epoch += 1
         return result
 
-    async def _run(self, sql: str, parameters: Sequence[bytes | None]) -> PGresult:
-        if self._link and self._link.is_open:
-            try:
-                return await self._link.run(sql, parameters)
-            except psycopg.Error:
-                # The server may have dropped it while idle. Repeating the statement is safe:
-                # a compare-and-swap does not apply twice.
-                if self._link.is_open:
-                    raise
-        self._link, self._table = await self._connect(), None
-        return await self._link.run(sql, parameters)
-
     def rows(self, result: PGresult) -> list[tuple[Any, ...]]:
-        """All the statements of one connection must return the same columns."""
-        assert self._link
-        loader = self._link.loader
-        loader.set_pgresult(result, set_loaders=loader.pgresult is None)
-        return loader.load_rows(0, result.ntuples, tuple)
+        self._loader.set_pgresult(result)
+        return self._loader.load_rows(0, result.ntuples, tuple)
 
     async def _connect(self) -> "_Link":
         async with asyncio.timeout(self._host.timeout):
@@ -98,8 +101,9 @@ class DedicatedConnection:
         return link
 
     def _discard(self) -> None:
-        if self._link:
-            self._link.close_when_idle()
+        idle, self._idle = self._idle, []
+        for link in idle:
+            link.close()
 
 
 class _Link:
@@ -108,7 +112,6 @@ class _Link:
     def __init__(self, connection: psycopg.AsyncConnection[Any], timeout: float) -> None:
         self.is_open = True
         self.prepares = False
-        self.loader = Transformer(connection)
         self._libpq = connection.pgconn
         self._libpq.notice_handler = self._notice
         self._is_unreplicated = False
@@ -116,7 +119,6 @@ class _Link:
         self._timeout = timeout
         self._sent_at = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
-        self._is_discarded = False
         self._prepared: dict[str, bytes] = {}
         self._loop = asyncio.get_running_loop()
         self._reply: asyncio.Future[PGresult] | None = None
@@ -149,8 +151,6 @@ class _Link:
             self.close()  # or this run's answer could be taken for the next one's
             raise
         self._reply = None
-        if self._is_discarded:
-            self._loop.call_soon(self.close_when_idle)  # once the caller has read the rows
         if result.status == _FAILED:
             raise psycopg.errors.error_from_result(result)
         if self._is_unreplicated:
@@ -200,11 +200,6 @@ class _Link:
         self.close()
         if self._reply and not self._reply.done():
             self._reply.set_exception(error)
-
-    def close_when_idle(self) -> None:
-        self._is_discarded = True
-        if self._reply is None:
-            self.close()
 
     def close(self) -> None:
         if self.is_open:

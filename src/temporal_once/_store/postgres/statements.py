@@ -83,7 +83,7 @@ def _for_libpq(statement: _Writing) -> str:
 class FastWrite:
     """For a batch as arrays, and for a lone change as plain values. It returns the ids written.
 
-    On libpq it returns what `answer` makes of that statement and the ids tried.
+    On libpq a batch returns what `answer` makes of that statement and the ids tried.
     """
 
     def __init__(
@@ -102,7 +102,10 @@ class FastWrite:
             types = {name: shape(wire.COLUMNS[name].sql) for name in names}
             numbered = {n: cast(literal_column(f"${names.index(n) + 1}"), types[n]) for n in names}
             bound = {n: cast(bindparam(f"new_{n}", type_=types[n]), types[n]) for n in names}
-            self._sql.append(_for_libpq(answer(build(numbered), numbered["id"])))
+            written = build(numbered)
+            self._sql.append(
+                _for_libpq(written if build is for_one else answer(written, numbered["id"]))
+            )
             self._statements.append(build(bound))
 
     def for_libpq(self, changes: Sequence[Change]) -> Query:
@@ -149,8 +152,7 @@ def _claim_many(arrays: Columns) -> Select[Any]:
 
 def _losers(written: Select[Any], ids: ColumnElement[Any]) -> Select[Any]:
     """Each id that was not written, with the record that it met if the snapshot has that."""
-    each = func.unnest(ids) if isinstance(ids.type, postgresql.ARRAY) else ids
-    tried = select(each.label("id")).subquery("tried")
+    tried = select(func.unnest(ids).label("id")).subquery("tried")
     met = tried.outerjoin(operations, operations.c.id == tried.c.id)
     found = select(cast(tried.c.id, Text), *records.RECORD_COLUMNS[1:]).select_from(met)
     return found.where(tried.c.id.not_in(written))
