@@ -127,6 +127,12 @@ class Driver(ABC):
     def among(self, column: ColumnElement[Any], array: ColumnElement[str]) -> ColumnElement[bool]:
         """`IN`, with the values as one JSON array: thousands of parameters would cost more."""
 
+    def look_up(
+        self, query: Select[Any], column: ColumnElement[Any], array: ColumnElement[str]
+    ) -> Select[Any]:
+        """As `among`, for the second part of a key whose first part the query gives."""
+        return query.where(self.among(column, array))
+
     @abstractmethod
     def new_numbers(self, column: Column[Any], array: ColumnElement[str]) -> Select[Any]:
         """A serial column's value for each item of a JSON array, for this transaction to insert."""

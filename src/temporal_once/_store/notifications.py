@@ -61,9 +61,9 @@ def _reading(driver: Driver) -> Any:
         (tables.watchers, "subjects", "subject", "told", "namespace", "workflow_id"),
     ):
         texts = (cast(table.c[field], Text) for field in fields)
-        part = select(sql_literal(table.name), table.c[name], *texts)
-        is_named = driver.among(table.c[name], bindparam(names))
-        parts.append(part.where(table.c.source == bindparam("source"), is_named))
+        part = select(sql_literal(table.name).label("kind"), table.c[name], *texts)
+        part = part.where(table.c.source == bindparam("source"))
+        parts.append(driver.look_up(part, table.c[name], bindparam(names)))
     return parts[0].union_all(*parts[1:])
 
 

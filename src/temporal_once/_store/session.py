@@ -49,18 +49,22 @@ class Session:
         self, work: Callable[[Connection], T], timeout: float, *, last: bool = False
     ) -> T:
         """Raises `TimeoutError` at the deadline, and `ConnectionError` if it cannot connect."""
+        loop = asyncio.get_running_loop()
         self._running = running = start(self._engine, lambda: self._connected(work, last))
+        self._step = in_time = loop.create_future()
 
-        async def bounded() -> T:
-            await asyncio.wait([running], timeout=timeout)
-            if not running.done():
-                self.abort()
-                raise TimeoutError(f"no answer within {timeout:g} s")
-            return running.result()
+        def end(_: object = None) -> None:
+            deadline.cancel()
+            if not in_time.done():
+                in_time.set_result(running.done())
+                if not running.done():
+                    self.abort()
 
-        self._step = step = asyncio.ensure_future(bounded())
-        step.add_done_callback(_mark_as_seen)
-        return await asyncio.shield(step)
+        deadline = loop.call_later(timeout, end)
+        running.add_done_callback(end)
+        if not await asyncio.shield(in_time):
+            raise TimeoutError(f"no answer within {timeout:g} s")
+        return running.result()
 
     def _connected(self, work: Callable[[Connection], T], last: bool) -> T:
         failed = True
@@ -100,7 +104,7 @@ class Session:
             self._running.cancel()
 
     async def close(self, timeout: float) -> None:
-        if self._step:
+        if self._step and not self._step.done():
             await asyncio.wait([self._step])
         if self.connection and self._running and self._running.done():
             with suppress(OSError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -25,6 +26,7 @@ from sqlalchemy import (
     literal_column,
     select,
     text,
+    true,
     type_coerce,
 )
 from sqlalchemy.dialects import postgresql
@@ -40,6 +42,8 @@ from temporal_once.errors import ConfigurationError
 
 _MIGRATION_LOCK = int.from_bytes(b"t-once")
 _LONGEST_SETTING = 86_400.0
+_OWN = "once_own_engine"
+_WRITES_WORTH_PREPARING = 5  # in a second, on one connection
 # A server that vanishes must become an error, not a wait for TCP's own timeout of many minutes.
 _DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "15", "tcp_user_timeout": "30000"}
 # A host that is down must leave time to try the next, and a standby must be passed over.
@@ -49,6 +53,7 @@ _BEGIN = text(
     "SELECT pg_is_in_recovery(), current_setting('lock_timeout'), "
     "current_setting('statement_timeout'), "
     "concat(pg_postmaster_start_time(), CAST(to_regclass('once_operations') AS oid)), "
+    "pg_backend_pid(), "
     f"{LIMITS.format(local='true')}, "
     "set_config('statement_timeout', :limit, true), "
     "set_config('idle_in_transaction_session_timeout', :limit, true)"
@@ -83,9 +88,9 @@ class Postgres(Driver):
         defaults = _DEFAULTS | (_SEVERAL_HOSTS if "," in hosts else {})
         query = {**defaults, **url.query, "client_encoding": "utf8"}
         url = url.set(drivername="postgresql+psycopg", query=query)
-        # Behind a transaction-mode pooler, a prepared statement is on some other connection.
         options |= {
             "connect_args": {"prepare_threshold": None},
+            "execution_options": {_OWN: True},
             "isolation_level": "READ COMMITTED",
         }
         with requiring("postgres", ConfigurationError):
@@ -121,6 +126,8 @@ class Postgres(Driver):
         if found[0] and not standby:
             raise OSError(STANDBY)
         connection.info["once_limits"] = {"lock": found[1], "run": found[2]}
+        if connection.get_execution_options().get(_OWN):
+            _prepare_writes(connection, writes, found[4])
         return found[3]
 
     def commit(self, connection: Connection) -> None:
@@ -175,8 +182,16 @@ class Postgres(Driver):
 
     def among(self, column: ColumnElement[Any], array: ColumnElement[str]) -> ColumnElement[bool]:
         # An array, not a join: without statistics, the planner would scan a young table to hash it.
-        item = cast(func.json_array_elements_text(cast(cast(array, Text), JSON)), column.type)
-        return column == any_(func.array(select(item).scalar_subquery()))
+        return column == any_(func.array(_items(array, column).scalar_subquery()))
+
+    def look_up(
+        self, query: Select[Any], column: ColumnElement[Any], array: ColumnElement[str]
+    ) -> Select[Any]:
+        # The offset keeps it one probe for each item. Otherwise a planner that has not yet seen
+        # the key's first part expects one row with it, and reads them all.
+        items = _items(array, column).subquery()
+        found = query.where(column == items.c.item).offset(sql_literal(0)).lateral()
+        return select(found).select_from(items.join(found, true()))
 
     def new_numbers(self, column: Column[Any], array: ColumnElement[str]) -> Select[Any]:
         sequence = select(func.pg_get_serial_sequence(column.table.name, column.name))
@@ -201,6 +216,27 @@ class Postgres(Driver):
         with requiring("postgres", ConfigurationError):
             from temporal_once._store.postgres.fast_path import on_libpq
         return on_libpq(host)
+
+
+def _items(array: ColumnElement[str], like: ColumnElement[Any]) -> Select[Any]:
+    text = func.json_array_elements_text(cast(cast(array, Text), JSON))
+    return select(cast(text, like.type).label("item"))
+
+
+def _prepare_writes(connection: Connection, writes: bool, process: int) -> None:
+    """Reads stay unprepared: the best plan for a search depends on what it looks for."""
+    dbapi: Any = connection.connection.driver_connection
+    # A pooler makes up the process id that it reports, and would lose the statements.
+    if not writes or process != dbapi.pgconn.backend_pid:
+        dbapi.prepare_threshold = None
+        return
+    # A plan made while a table was small would scan it, so none is used beyond its own second.
+    second, (last, count) = int(time.monotonic()), connection.info.get("once_writes", (0, 0))
+    count = count + 1 if second == last else 1
+    connection.info["once_writes"] = second, count
+    dbapi.prepare_threshold = 1 if count >= _WRITES_WORTH_PREPARING else None
+    if count == _WRITES_WORTH_PREPARING:
+        connection.exec_driver_sql("DISCARD PLANS")
 
 
 @cache
