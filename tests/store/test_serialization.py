@@ -106,3 +106,14 @@ def test_the_shortcut_stores_the_payload_that_temporal_would(converter, codec, t
 )
 def test_the_shortcut_never_bypasses_what_a_user_has_set_up(converter, value):
     assert serializer_for(converter).json_of(value) is None
+
+
+@pytest.mark.parametrize("converter", [pydantic_data_converter, with_pydantic(None)])
+@pytest.mark.parametrize("text", ["plain", "größe"])
+def test_a_payload_is_kept_as_it_arrived_only_if_it_holds_the_whole_value(converter, text):
+    serializer = serializer_for(converter)
+    for value in (Order((Line(text),), {}), Order((Invoice(note=text),), {}), Invoice(note=text)):
+        [arrived] = converter.payload_converter.to_payloads([value])
+        assert serializer.json_of(value, arrived) == arrived.data
+    for other in (b'{"lines":[null]}', b'{"by_number":{},"lines":[null]}'):
+        assert serializer.json_of(Order((Invoice(note=text),), {}), Payload(data=other)) is None

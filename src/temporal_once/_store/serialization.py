@@ -36,6 +36,8 @@ _JSON_WRITERS: dict[type, Callable[[Any], bytes]] = {
     DefaultPayloadConverter: _converter.to_plain_json,
     _converter.PayloadConverter: _converter.to_json,
 }
+# What it cannot write becomes a number that no payload holds.
+_quick_json = msgspec.json.Encoder(order="sorted", enc_hook=id).encode
 _FIELD_TAG = b"\n"  # of `Payloads.payloads`
 _JSON_HEADER = Payload(metadata={"encoding": b"json/plain"}).SerializeToString()
 # No protocol buffer begins with one of these bytes.
@@ -88,15 +90,23 @@ class Serializer:
         write_json = _JSON_WRITERS.get(data_converter.payload_converter_class)
         return cls(bound.payload_converter, bound.payload_codec, write_json)
 
-    def json_of(self, value: Any) -> bytes | None:
-        """The converter's JSON at a fraction of the cost. None if only the converter can tell."""
+    def json_of(self, value: Any, arrived: Payload | None = None) -> bytes | None:
+        """The converter's JSON at a fraction of the cost. None if only the converter can tell.
+
+        That includes a value whose JSON differs from the payload that it was decoded from.
+        """
         kind: type = type(value)
-        if self._write_json and _travels_as_json(kind):
-            try:
+        if not (self._write_json and _travels_as_json(kind)):
+            return None
+        try:
+            if arrived is None:
                 return self._write_json(value)
-            except TypeError:
-                return None
-        return None
+            json = arrived.data
+            # Any encoder can show that the payload leaves out no field, so the quickest goes first.
+            is_whole = _quick_json(value) == json or self._write_json(value) == json
+            return json if is_whole else None
+        except (TypeError, UnicodeError):
+            return None
 
     async def encode_json(self, json: bytes) -> Serialized:
         """As `encode`, for the payload of this JSON."""
