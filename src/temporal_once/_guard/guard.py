@@ -142,7 +142,8 @@ class Guard:
             return await payloads.stored_request(guarded, call.origin, record)
         return await payloads.unreadable_request(guarded, call.origin, call.args, call.id)
 
-    async def _run(self, request: Request, call: Call) -> Any:
+    async def _run(self, request: Request, call: Call, known_gap: float | None = None) -> Any:
+        """For an undo, `known_gap` is the end of the last gap before it closed its original."""
         guarded = request.guarded
         record = request.blank  # a first call bets that there is no record, and so needs no read
         is_retry = call.attempt > 1 or call.is_retry
@@ -171,7 +172,7 @@ class Guard:
                 return await replays.replay(self.runtime, guarded, record)
             if record.revision or not request.is_readable:
                 self._require_permission(request, record, call)
-            if guarded.original and self._monitor.status.gap_ended_at is not None:
+            if guarded.original and self._monitor.has_gap_since(known_gap):
                 # A gap may have taken the closing while this attempt waited.
                 await self._admission.close_original(request, guarded.original, call)
             if guarded.declaration.transactional:
@@ -206,17 +207,18 @@ class Guard:
             raise outcomes.not_sent(record, because, final=bool(call.max_sends))
 
     async def _run_undo(self, request: Request, original: GuardedActivity, call: Call) -> Any:
+        known_gap = self._monitor.status.gap_ended_at
         record = await self._admission.close_original(request, original, call)
         if record.state in UNANSWERED:
             record = (await self._await_answer(original, record, call, may_send=False)).record
         await self._admission.admit_undo(request, original, record)
         try:
-            result = await self._run(request, call)
+            result = await self._run(request, call, known_gap)
         except ApplicationError as error:
             if error.non_retryable:
                 await undo.follow(self.runtime, original.policy, record)
             raise
-        if self._monitor.status.gap_ended_at is not None:  # the gap may have taken the closing
+        if self._monitor.has_gap_since(known_gap):  # it may have taken the closing
             record = await reread(self._store, record)
             record = await undo.close_original(self.runtime, request, original.policy, record)
         await undo.follow(self.runtime, original.policy, record)

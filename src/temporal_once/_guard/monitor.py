@@ -62,6 +62,9 @@ class Monitor:
         """Whether a gap is open, or may have gone unnoticed."""
         return self.status.gap_is_open or self.checked_epoch != self._store.epoch
 
+    def has_gap_since(self, known_end: float | None) -> bool:
+        return self.status.gap_is_open or self.status.gap_ended_at != known_end
+
     async def catch_up(self) -> None:
         """Check, if the store may have changed under its connections since the last time."""
         while self.checked_epoch != self._store.epoch or self._left_off_at is not None:
