@@ -141,9 +141,6 @@ class Driver(ABC):
     def json_item(self, array: ColumnElement[str], position: int) -> ColumnElement[str]: ...
 
     @abstractmethod
-    def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]: ...
-
-    @abstractmethod
     def write_fast(self, connection: Connection, changes: Sequence[Change]) -> Sequence[Written]:
         """Write first claims, or else prompt successes, in the connection's transaction."""
 

@@ -1,6 +1,7 @@
 """The queue of reviews as people work through it: filtered, counted, and asked about again."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -8,10 +9,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, false, func, select
 
 from temporal_once._rules.durations import parse_duration
-from temporal_once._rules.keys import generation_id
 from temporal_once._rules.text import is_storable
 from temporal_once._store.expressions import Now
-from temporal_once._store.reviews import IS_OPEN, LARGEST_ID, find_review
+from temporal_once._store.reviews import IS_OPEN, list_reviews
 from temporal_once._store.tables import operations, reviews
 from temporal_once._store.views import Review, ReviewCounts
 
@@ -36,45 +36,30 @@ class ReviewFilter:
     include_closed: bool = False
 
 
-def _select(wanted: ReviewFilter, *columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
-    query = select(*columns).select_from(_WITH_OPERATIONS)
+def _conditions(wanted: ReviewFilter) -> Iterator[ColumnElement[bool]]:
     for column, value in (
         (reviews.c.kind, wanted.kind),
         (operations.c.name, wanted.activity),
         (reviews.c.source, wanted.source),
     ):
         if value:
-            query = query.where(column == str(value) if is_storable(value) else false())
+            yield column == str(value) if is_storable(value) else false()
     if wanted.older_than is not None:
-        query = query.where(reviews.c.opened_at <= Now() - wanted.older_than.total_seconds())
+        yield reviews.c.opened_at <= Now() - wanted.older_than.total_seconds()
     if wanted.newer_than is not None:
-        query = query.where(reviews.c.opened_at >= Now() - wanted.newer_than.total_seconds())
-    return query if wanted.include_closed else query.where(IS_OPEN)
+        yield reviews.c.opened_at >= Now() - wanted.newer_than.total_seconds()
+    if not wanted.include_closed:
+        yield IS_OPEN
+
+
+def _select(wanted: ReviewFilter, *columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
+    return select(*columns).select_from(_WITH_OPERATIONS).where(*_conditions(wanted))
 
 
 def page(
     connection: Connection, wanted: ReviewFilter, after: int, limit: int | None
 ) -> list[Review]:
-    """Oldest first."""
-    later = reviews.c.id > max(0, min(after, LARGEST_ID))
-    return _read(connection, _select(wanted).where(later).limit(limit))
-
-
-def one(connection: Connection, id: int) -> Review | None:
-    if not 0 < id <= LARGEST_ID:
-        return None
-    found = _read(connection, _select(ReviewFilter(include_closed=True)).where(reviews.c.id == id))
-    return next(iter(found), None)
-
-
-def _read(connection: Connection, query: Select[*tuple[Any, ...]]) -> list[Review]:
-    found = []
-    listed = query.add_columns(reviews.c.id, operations.c.generation).order_by(reviews.c.id)
-    for id, generation in connection.execute(listed).all():
-        if review := find_review(connection, id):
-            reference = review.operation and generation_id(review.operation, generation or 1)
-            found.append(review.model_copy(update={"reference": reference or review.subject}))
-    return found
+    return list_reviews(connection, *_conditions(wanted), after=after, limit=limit)
 
 
 def count(connection: Connection, wanted: ReviewFilter) -> int:

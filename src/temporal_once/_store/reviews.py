@@ -4,8 +4,9 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
+from temporal_once._rules.keys import generation_id
 from temporal_once._rules.record import Change
 from temporal_once._rules.reviews import Signature
 from temporal_once._store.expressions import Now, among, matching
@@ -100,7 +101,7 @@ def _record(connection: Connection, review: int, event: str, detail: Mapping[str
 def list_reviews(
     connection: Connection,
     /,
-    *,
+    *which: ColumnElement[bool],
     include_closed: bool = True,
     of_subjects: bool = False,
     after: int = 0,
@@ -110,16 +111,17 @@ def list_reviews(
     """Oldest first."""
     about = (subjects.c.source == reviews.c.source) & (subjects.c.subject == reviews.c.subject)
     query = (
-        select(reviews, *operations.c["name", "key", "revision"], subjects.c.head)
+        select(reviews, *operations.c["name", "key", "revision", "generation"], subjects.c.head)
         .outerjoin_from(reviews, operations, operations.c.id == reviews.c.operation)
         .join_from(reviews, subjects, about, isouter=not of_subjects)
-        .where(reviews.c.id > max(0, min(after, LARGEST_ID)), *matching(reviews, equal))
+        .where(reviews.c.id > max(0, min(after, LARGEST_ID)), *matching(reviews, equal), *which)
         .order_by(reviews.c.id)
         .limit(limit)
     )
     found = []
     for row in connection.execute(query if include_closed else query.where(IS_OPEN)).all():
-        fields = row._asdict()
+        reference = row.operation and generation_id(row.operation, row.generation or 1)
+        fields = row._asdict() | {"reference": reference or row.subject}
         if row.head:
             fields["revision"] = decode_record(row.head).revision
         elif row.name is None:  # it has no record, so only its evidence changes
@@ -131,10 +133,6 @@ def list_reviews(
 def find_review(connection: Connection, id: int) -> Review | None:
     following = list_reviews(connection, after=id - 1, limit=1)
     return following[0] if following and following[0].id == id else None
-
-
-def count_open(connection: Connection) -> int:
-    return connection.execute(select(func.count()).where(IS_OPEN)).scalar_one()
 
 
 def histories(connection: Connection, ids: Collection[int]) -> dict[int, list[Entry]]:

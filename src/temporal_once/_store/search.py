@@ -66,10 +66,6 @@ class _Index(NamedTuple):
         return select(self.serial).where(self.where, between).order_by(self.serial.desc())
 
 
-def _index_of(term: str) -> _Index:
-    return _Index(SERIAL, true(), term)
-
-
 def page(connection: Connection, wanted: Filter, before: int | None, limit: int) -> Page:
     floor, end = views.serial_range(connection)
     before = end if before is None else max(0, min(before, end))
@@ -90,10 +86,11 @@ def page(connection: Connection, wanted: Filter, before: int | None, limit: int)
     return Page(operations=shown, before=more)
 
 
-def everything(connection: Connection, wanted: Filter) -> Iterator[OperationView]:
-    before = None
+def everything(
+    connection: Connection, wanted: Filter, before: int | None = None, size: int = 1_000
+) -> Iterator[OperationView]:
     while True:
-        found = page(connection, wanted, before, 1_000)
+        found = page(connection, wanted, before, size)
         yield from found.operations
         if (before := found.before) is None:
             return
@@ -138,7 +135,7 @@ def _plan(
         if term is None:
             indexes.append(_Index(operations.c.serial, false()))
             return ""
-        indexes.append(_index_of(term))
+        indexes.append(_Index(SERIAL, true(), term))
         return term
 
     if wanted.state:
@@ -186,7 +183,7 @@ def _exists(connection: Connection, term: str, stored: range) -> bool:
     has_it = _passes(SERIAL, _has_term(connection, term))
     for stop in range(stored.stop, stored.start, -SERIALS_PER_PAGE):
         among = range(stored.start, stop)[-SERIALS_PER_PAGE:]
-        if connection.scalar(_index_of(term).walk(among).where(has_it).limit(1)):
+        if connection.scalar(_Index(SERIAL, true(), term).walk(among).where(has_it).limit(1)):
             return True
     return False
 

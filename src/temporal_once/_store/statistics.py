@@ -4,12 +4,11 @@ import random
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Connection, func, select, text
+from sqlalchemy import Connection, Integer, cast, func, select, text
 
 from temporal_once._rules.reviews import AUDIT_BREAKS, LEFT_BEHIND, ReviewKind
 from temporal_once._rules.states import State
-from temporal_once._store import audit_progress, definitions, review_queue, reviews
-from temporal_once._store.driver import driver_of
+from temporal_once._store import audit_progress, definitions, review_queue
 from temporal_once._store.expressions import Now
 from temporal_once._store.operation_views import (
     DOUBT_BEGAN,
@@ -55,7 +54,7 @@ def backlog(connection: Connection) -> Backlog:
         in_doubt=doubt_count,
         oldest_doubt_seconds=doubt_age or 0.0,
         unattended=connection.execute(_COUNT.where(IS_UNATTENDED)).scalar_one(),
-        open_reviews=reviews.count_open(connection),
+        open_reviews=kinds.total(),
         oldest_review_seconds=review_queue.longest_wait(connection),
         open_gaps=kinds[ReviewKind.LOST_COMMITS],
         effects_left_behind=sum(kinds[kind] for kind in LEFT_BEHIND),
@@ -124,7 +123,7 @@ def doubts(connection: Connection, span: timedelta, intervals: int) -> list[Inte
     )
     enters = journal.c.state == State.IN_DOUBT.value
     crosses = enters != (func.coalesce(state_before, "") == State.IN_DOUBT.value)
-    whole = driver_of(connection).floor((journal.c.at - start) / width)
+    whole = cast(func.floor((journal.c.at - start) / width), Integer)
     changes = (
         select(whole.label("position"), enters.label("enters"))
         .where(text(DOUBT_EVENTS), journal.c.at >= start, crosses)

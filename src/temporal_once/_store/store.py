@@ -99,12 +99,11 @@ class SqlStore:
         )
 
     def _batcher(self, flush: Flush[Any, Any], **options: Any) -> Batcher[Any, Any]:
-        batcher = Batcher(flush, overlap=self._is_in_lockstep, timed=self._timed, **options)
-        self._batchers.append(batcher)
-        return batcher
+        def timed(seconds: float) -> None:
+            self.on_latency(seconds)
 
-    def _timed(self, seconds: float) -> None:
-        self.on_latency(seconds)
+        self._batchers.append(Batcher(flush, overlap=self._is_in_lockstep, timed=timed, **options))
+        return self._batchers[-1]
 
     def _is_in_lockstep(self) -> bool:
         """Halves are not halved again, since one of them is always at the database."""

@@ -17,30 +17,25 @@ from temporal_once._store.tables import operations, reviews
 from temporal_once._store.views import OperationView
 
 SWEEP_PAGE = 200
+Place = tuple[str, str, str]  # a namespace, a task queue and an activity
 
 
 def take_due(
-    connection: Connection,
-    place: tuple[str, str, str],
-    pauses: tuple[float, float],
-    late_by: float = 0.0,
+    connection: Connection, place: Place, pauses: tuple[float, float], late_by: float
 ) -> list[Record]:
-    """Of one namespace, task queue and activity, that have been due for `late_by` seconds."""
+    """Unsettled records that have been due for `late_by` seconds."""
     return _take(connection, _at(place) & (operations.c.check_at <= Now() - late_by), *pauses)
 
 
 def take_rechecks(
-    connection: Connection,
-    place: tuple[str, str, str],
-    pauses: tuple[float, float],
-    late_by: float = 0.0,
+    connection: Connection, place: Place, pauses: tuple[float, float], late_by: float
 ) -> list[Record]:
     """Settled records whose absence is to be checked again, or whose caller has yet to be told."""
     which = _at(place) & (operations.c.recheck_at <= Now() - late_by)
     return _take(connection, which, *pauses, operations.c.recheck_at, growth=1.0)
 
 
-def _at(place: tuple[str, str, str]) -> ColumnElement[bool]:
+def _at(place: Place) -> ColumnElement[bool]:
     columns = operations.c["namespace", "task_queue", "name"]
     return and_(*(column == value for column, value in zip(columns, place, strict=True)))
 

@@ -95,8 +95,8 @@ class Review(View):
     resolution: str | None
     closed_by: str | None
     reason: str | None
-    reference: str | None = None
-    """What the provider knows it by: an operation's reference, or a subject. `Operator` sets it."""
+    reference: str | None
+    """What the provider knows it by: an operation's reference, or a subject."""
 
     @property
     def is_of_the_store(self) -> bool:

@@ -120,7 +120,7 @@ class Reader:
         return await self._database.read(review_queue.counts, ReviewFilter(**wanted))
 
     async def review(self, review: int) -> Review:
-        if found := await self._database.read(review_queue.one, review):
+        if found := await self._database.read(reviews.find_review, review):
             return found
         raise NoSuchItem(f"There is no review {review}.")
 

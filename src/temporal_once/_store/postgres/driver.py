@@ -15,7 +15,6 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Engine,
-    Integer,
     Select,
     Table,
     Text,
@@ -203,9 +202,6 @@ class Postgres(Driver):
         for escape, harmless in ((r"E'\\\\'", r"E'\\u005c'"), (r"E'\\u0000'", "'?'")):
             array = func.replace(array, literal_column(escape), literal_column(harmless))
         return type_coerce(cast(array, JSON).op("->>")(sql_literal(position)), Text)
-
-    def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]:
-        return cast(func.floor(positive), Integer)
 
     def write_fast(self, connection: Connection, changes: Sequence[Change]) -> Sequence[bool]:
         write = statements.CLAIMS if changes[0].record.revision == 1 else statements.SUCCESSES

@@ -13,11 +13,9 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Engine,
-    Integer,
     Select,
     Table,
     Text,
-    cast,
     create_engine,
     event,
     func,
@@ -116,9 +114,6 @@ class Sqlite(Driver):
 
     def json_item(self, array: ColumnElement[str], position: int) -> ColumnElement[str]:
         return func.json_extract(array, sql_literal(f"$[{position}]"), type_=Text)
-
-    def floor(self, positive: ColumnElement[float]) -> ColumnElement[int]:
-        return cast(positive, Integer)  # which truncates: floor() is optional in SQLite
 
     def write_fast(self, connection: Connection, changes: Sequence[Change]) -> Sequence[Written]:
         if not connection.in_transaction():
