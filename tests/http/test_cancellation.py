@@ -1,13 +1,31 @@
 import asyncio
+from datetime import timedelta
 
+import httpx
 import pytest
+import stripe
 
 from temporal_once.http import AsyncClient
+from temporal_once.providers.stripe.calls import within
 from tests.support.waiting import eventually
 
 
+def ours(url, stack):
+    http = AsyncClient(url, trust_env=False)
+    stack.push_async_callback(http.aclose)
+    return http.get("/")
+
+
+def stripes(url, stack):
+    http = stripe.HTTPXClient(_lib=httpx)  # as where httpx2 is not installed
+    stack.push_async_callback(http.close_async)
+    client = stripe.StripeClient("sk_test_1", base_addresses={"api": url}, http_client=http)
+    return within(timedelta(minutes=1), client.v1.refunds.list_async())
+
+
 @pytest.mark.parametrize("turns", range(1, 6))
-async def test_a_call_that_is_cancelled_twice_leaves_no_socket_open(turns, stack):
+@pytest.mark.parametrize("request_to", [ours, stripes])
+async def test_a_call_that_is_cancelled_twice_leaves_no_socket_open(turns, request_to, stack):
     """As when its timeout and the end of its lease come together, after a freeze."""
     readers = []
 
@@ -18,8 +36,7 @@ async def test_a_call_that_is_cancelled_twice_leaves_no_socket_open(turns, stack
     server = await asyncio.start_server(stay_silent, "127.0.0.1", 0)
     stack.callback(server.close)
     url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-    http = await stack.enter_async_context(AsyncClient(url, trust_env=False))
-    calling = asyncio.create_task(http.get("/"))
+    calling = asyncio.create_task(request_to(url, stack))
     [reader] = await eventually(lambda: readers)
     await reader.readuntil(b"\r\n\r\n")
 

@@ -13,7 +13,7 @@ import pytest
 from sqlalchemy import make_url
 
 from temporal_once import Declined, NothingToUndo, OutcomeUnknown, RequestMismatch, Undone, Voided
-from temporal_once._store import schema
+from temporal_once._store import announcements, schema
 from temporal_once._store.database import Database
 from temporal_once.inbox import Inbox
 from temporal_once.operator import Operator, State
@@ -103,6 +103,17 @@ async def test_its_keys_replay_and_its_charges_can_be_undone(database_url, shown
             == f"refund of receipt of {order}"
         )
     assert shop.ledger == [("refund", "Zoë 1042")]
+
+
+async def test_its_open_reviews_and_no_others_are_due_for_on_review(database_url, shown_then):
+    async with Operator(database_url, data_converter=converter) as operator:
+        waiting = {review.id for review in await operator.reviews()}
+        assert set() < waiting < {r.id for r in await operator.reviews(include_closed=True)}
+    database, due = Database(database_url), set()
+    while review := await database.write(announcements.take, 60):
+        due.add(review.id)
+    await database.close()
+    assert due == waiting
 
 
 async def test_its_notifications_are_still_recognised(database_url, shown_then):
