@@ -4,8 +4,10 @@ import asyncio
 import time
 
 import pytest
+from temporalio.converter import DataConverter
 
 from temporal_once import OutcomeUnknown
+from temporal_once._guard.guard import Guard
 from temporal_once._guard.monitor import Monitor
 from temporal_once._rules.record import Policy, Record, move
 from temporal_once._rules.states import State
@@ -119,3 +121,17 @@ async def test_a_reading_waits_until_a_step_that_was_found_is_published():
     await checking
 
     assert found.read_at - found.stops_at < 60
+
+
+async def test_a_step_just_after_the_store_compared_clocks_at_start_up_is_noticed():
+    store = Steerable()
+    declare = store.declare
+
+    async def declare_and_step(declared):
+        store.error = 120
+        return await declare(declared)
+
+    store.declare = declare_and_step
+    await Guard(store, DataConverter.default).declare([])
+
+    assert (await store.status()).clock_stepped_at is not None

@@ -63,8 +63,7 @@ def page(
 
 
 def count(connection: Connection, wanted: ReviewFilter) -> int:
-    total: int = connection.execute(_select(wanted, func.count())).scalar_one()
-    return total
+    return int(connection.execute(_select(wanted, func.count())).scalar_one())
 
 
 def count_by_kind(connection: Connection, wanted: ReviewFilter) -> Counter[str]:

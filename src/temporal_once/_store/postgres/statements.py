@@ -102,10 +102,8 @@ class FastWrite:
             types = {name: shape(wire.COLUMNS[name].sql) for name in names}
             numbered = {n: cast(literal_column(f"${names.index(n) + 1}"), types[n]) for n in names}
             bound = {n: cast(bindparam(f"new_{n}", type_=types[n]), types[n]) for n in names}
-            written = build(numbered)
-            self._sql.append(
-                _for_libpq(written if build is for_one else answer(written, numbered["id"]))
-            )
+            sql = for_one(numbered) if build is for_one else answer(build(numbered), numbered["id"])
+            self._sql.append(_for_libpq(sql))
             self._statements.append(build(bound))
 
     def for_libpq(self, changes: Sequence[Change]) -> Query:
