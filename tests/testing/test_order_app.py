@@ -147,3 +147,4 @@ async def test_stock(database_url):
 
     runs = {trial.fault: trial.runs for trial in report.trials}
     assert (runs["killed after the effect"], runs["killed after the commit"]) == (2, 1)
+    assert runs["sent five at once"] == 1

@@ -16,6 +16,7 @@ from temporalio.testing import ActivityEnvironment
 
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.call import Inquiry, Replay
+from temporal_once._guard.current import current
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.reconcile import Standing
 from temporal_once._worker.calls import call_of, origin_of
@@ -91,11 +92,14 @@ class Attempts:
 
         async def invoke(args: Sequence[Any]) -> Any:
             store.reach("before the effect")
-            self.runs += 1
-            if guarded.in_thread:
-                result = await asyncio.to_thread(guarded.function, *args)
-            else:
-                result = await guarded.function(*args)
+            try:
+                if guarded.in_thread:
+                    result = await asyncio.to_thread(guarded.function, *args)
+                else:
+                    result = await guarded.function(*args)
+            finally:
+                body = current.get()._body  # a transactional one starts only if it wins its claim
+                self.runs += bool(body and body.started)
             store.reach("after the effect")
             return result
 
