@@ -68,6 +68,27 @@ async def test_a_connection_dropped_while_it_waits_is_an_outage(connection, admi
     assert await echo(connection, "next") == "next"
 
 
+async def test_a_new_connection_is_reported_even_if_its_first_statement_fails(postgres_url, admin):
+    database = Database(postgres_url)
+    connections = DedicatedConnections(database)
+    await echo(connections, "first")
+    admin.execute(f"SELECT pg_terminate_backend(pid, 5000) {OTHERS}")
+    before = database.epoch
+    with pytest.raises(StoreUnavailable, match="division by zero"):
+        await connections.run("SELECT 1 / 0", [])
+    assert database.epoch > before
+    await database.close()
+
+
+async def test_runs_in_turn_share_a_connection_and_runs_at_once_do_not(connection, admin):
+    run = await waiting_for_a_lock(connection, admin)
+    for text in ("one", "two"):
+        assert await echo(connection, text) == text
+    assert admin.execute(f"SELECT {OTHERS} AND backend_type = 'client backend'").rowcount == 2
+    admin.execute("SELECT pg_advisory_unlock(1)")
+    assert connection.rows(await run) == [("late",)]
+
+
 async def test_the_answer_to_a_cancelled_run_is_not_given_to_the_next(connection, admin):
     run = await waiting_for_a_lock(connection, admin)
     run.cancel()

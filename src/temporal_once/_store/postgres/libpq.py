@@ -62,7 +62,8 @@ class DedicatedConnections:
                         raise
             if result is None:
                 link = await self._connect()
-                result, self._table = await link.run(sql, parameters), None
+                self._host.epoch += 1
+                result = await link.run(sql, parameters)
         except (psycopg.Error, OSError) as error:
             raise self._host.failure(error) from None
         finally:
@@ -72,9 +73,8 @@ class DedicatedConnections:
                 link.close()
         # A dump can replace the tables under a connection. Each result names its table for free.
         table = result.ftable(result.nfields > 1)
-        if table != self._table:
-            self._table = table
-            self._host.epoch += 1
+        self._host.epoch += table != self._table
+        self._table = table
         return result
 
     def rows(self, result: PGresult) -> list[tuple[Any, ...]]:
