@@ -37,8 +37,6 @@ async def _audit_if_due(
     store: SqlStore, converter: DataConverter, guarded: GuardedActivity, books: Books
 ) -> bool:
     database, seconds = store.database, (books.every.total_seconds(), books.lag.total_seconds())
-    if (await store.status()).gap_is_open:  # a person may have dealt with the last break since
-        await database.write(audit_progress.close_covered_gap)
     start = await database.write(audit_progress.take_turn, guarded.name, *seconds)
     if start is not None:
         since = datetime.fromtimestamp(start, UTC)

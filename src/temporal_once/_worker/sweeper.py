@@ -34,7 +34,7 @@ from temporal_once._rules import proof
 from temporal_once._rules.messages import HEARTBEAT_TIMEOUT
 from temporal_once._rules.record import Record
 from temporal_once._rules.trust import Caller
-from temporal_once._store import definitions, statistics, sweeping
+from temporal_once._store import audit_progress, definitions, statistics, sweeping
 from temporal_once._store.protocol import update
 from temporal_once._store.store import SqlStore
 from temporal_once._store.sweeping import SWEEP_PAGE
@@ -143,6 +143,8 @@ class Sweeper:
             self._flag_neglected(),
             self._abandonment.sweep(),
         )
+        if self._runtime.monitor.status.gap_is_open:  # a person may have mended the last break
+            await self._database.write(audit_progress.close_covered_gap)
         return any(more)
 
     async def _refresh_gauges(self) -> bool:
