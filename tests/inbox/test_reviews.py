@@ -17,6 +17,12 @@ async def test_a_review_of_the_whole_store_is_no_subjects(inbox, database_url):
         await inbox.resolve(review.id, revision=0, **SIGNED)
 
 
+async def test_a_batchs_items_need_not_repeat_its_source(inbox):
+    item = {"id": "1", "subject": "s", "version": 1, "state": "paid"}
+    receipts = await inbox.receive_batch("tool", [item, item | {"id": "2", "source": "other"}])
+    assert [receipt.reason for receipt in receipts] == ["newer_version", "unusable"]
+
+
 async def test_an_unusable_item_cannot_be_claimed_as_the_state(inbox, database_url):
     await inbox.receive_batch("tool", [event("1", 1), event("2", "not a version")])
     [review] = await inbox.reviews()

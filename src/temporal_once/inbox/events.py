@@ -89,7 +89,7 @@ def as_event(given: object) -> Event:
 
 def event_from(source: str, given: object) -> Event:
     """One provider must not speak for another."""
-    event = as_event(given)
+    event = as_event({"source": source, **given} if isinstance(given, Mapping) else given)
     if event.source != source:
         raise InvalidEvent("The event names another source than the one that sent it.")
     return event

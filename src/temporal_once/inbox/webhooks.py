@@ -114,7 +114,7 @@ class WebhookReceiver:
             if source and source.parse:
                 receipts = await self._receive_batch(source, source.parse, webhook)
             else:
-                defaults = {"source": name, "id": webhook.headers.get("webhook-id")}
+                defaults = {"id": webhook.headers.get("webhook-id")}
                 event = event_from(name, defaults | read_json(webhook.body))
                 receipts = [await self._inbox.receive(event)]
         except HTTPException as error:
