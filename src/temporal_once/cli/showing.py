@@ -145,7 +145,7 @@ def print_review(detail: ReviewDetail) -> None:
     if detail.differences:
         click.echo()
         print_table(
-            ["differs in", *(f"claim {claim.number}" for claim in detail.claims)],
+            ["data differs in", *(f"claim {claim.number}" for claim in detail.claims)],
             ([path, *values] for path, values in detail.differences.items()),
         )
     if not review.closed_at:

@@ -16,7 +16,7 @@ from temporalio.testing import ActivityEnvironment
 
 from temporal_once._guard.activity import GuardedActivity
 from temporal_once._guard.call import Inquiry, Replay
-from temporal_once._guard.current import current
+from temporal_once._guard.current import current_operation
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.reconcile import Standing
 from temporal_once._worker.calls import call_of, origin_of
@@ -98,7 +98,8 @@ class Attempts:
                 else:
                     result = await guarded.function(*args)
             finally:
-                body = current.get()._body  # a transactional one starts only if it wins its claim
+                # A transactional body starts only if it wins its claim.
+                body = current_operation()._body
                 self.runs += bool(body and body.started)
             store.reach("after the effect")
             return result
