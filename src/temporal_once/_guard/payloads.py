@@ -75,9 +75,8 @@ class Payloads:
                 args = _arguments(guarded, serializer, sent)
             key = guarded.key(args)
             id, shown = guarded.id_of(key), key.as_json()
-            json = (
-                serializer.json_of(args[0], sent[0] if sent else None) if len(args) == 1 else None
-            )
+            arrived = sent[0] if sent else None
+            json = serializer.json_of(args[0], arrived) if len(args) == 1 else None
             payloads = () if json else _faithful(guarded, serializer, args, sent or ())
         except InvalidRequest:
             raise

@@ -105,7 +105,7 @@ class Serializer:
             # Any encoder can show that the payload leaves out no field, so the quickest goes first.
             is_whole = _quick_json(value) == json or self._write_json(value) == json
             return json if is_whole else None
-        except (TypeError, UnicodeError):
+        except Exception:  # the converter may know better, or else says why not
             return None
 
     async def encode_json(self, json: bytes) -> Serialized:
