@@ -54,7 +54,7 @@ async def test_a_retry_that_meets_a_mismatch_fences_its_calls_earlier_attempts(r
     assert await node.call(provider.charge, id="another call", attempt=2) == "receipt 1"
 
 
-async def test_a_repeat_learns_the_record_from_its_losing_insert(rig):
+async def test_repeats_that_share_a_commit_learn_their_records_from_it(rig):
     provider = Provider()
     node = await rig.node(provider)
 
@@ -63,7 +63,10 @@ async def test_a_repeat_learns_the_record_from_its_losing_insert(rig):
         return await node.call(provider.charge, *request), node.store.writes, node.store.reads
 
     await cost(), await cost(Charge(order="warm"))  # a new connection has the store checked
-    assert await cost() == ("receipt 1", 1, 0)
+    node.store.writes = node.store.reads = 0
+    repeats = node.call(provider.charge), node.call(provider.charge, Charge(order="warm"))
+    assert await asyncio.gather(*repeats) == ["receipt 1", "receipt 2"]
+    assert (node.store.writes, node.store.reads) == (2, 0)
     with pytest.raises(RequestMismatch):
         await cost(Charge(amount=11))
     with pytest.raises(OperationConflict):
