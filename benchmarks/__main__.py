@@ -57,7 +57,7 @@ async def measure(
         return imports | await through_temporal.recovery(client, postgres(), folder)
 
     async def on_each_database(client: Client) -> dict[str, Any]:
-        doubts = int(20_000 * scale)
+        doubts = int(4_000 * scale)
         return {
             f"loads_{name}": await loads.loads(client, new, doubts)
             for name, new in databases.items()

@@ -12,7 +12,7 @@ from temporalio.client import Client
 from benchmarks.ours import KEY, ours
 from benchmarks.workload import Charge, Receipt, charges, in_tasks, rate, receipt_for
 from temporal_once import Applied, OutcomeUnknown, guarded, status_query
-from temporal_once._store.tables import operations
+from temporal_once._store.tables import journal, operations
 from temporal_once._worker.sweeper import Sweeper
 
 
@@ -53,11 +53,12 @@ async def loads(client: Client, new_database: Callable[[], str], doubts: int) ->
         found["10,000 leases of 6 s on 10 s bodies, s"] = 10_000 / await rate(
             call, lasting(10, 10_000), 10_000
         )
-    found[f"a sweep over {doubts:,} doubts, s"] = await sweep(client, new_database(), doubts)
+    found |= await sweep(client, new_database(), doubts)
     return {name: round(value, 2) for name, value in found.items()}
 
 
-async def sweep(client: Client, url: str, doubts: int) -> float:
+async def sweep(client: Client, url: str, doubts: int) -> dict[str, float]:
+    """Temporal knows none of their workflows, so each settled doubt then gets a review."""
     async with ours(url, lost) as guard:
 
         async def leave_in_doubt(request: Charge) -> None:
@@ -77,12 +78,16 @@ async def sweep(client: Client, url: str, doubts: int) -> float:
             [guard.operation],
             timedelta(minutes=1),
         )
-        began = time.perf_counter()
+        began = time.time()
         while await sweeper.sweep():
             pass
-        took = time.perf_counter() - began
-        settled = select(func.count()).where(operations.c.state == "succeeded")
-        assert (
-            await guard.store.database.read(lambda connection: connection.scalar(settled)) == doubts
+        ended = time.time()
+        found = select(func.count(), func.max(journal.c.at)).where(
+            journal.c.event == "found_applied"
         )
-        return took
+        settled, settled_at = await guard.store.database.read(lambda c: c.execute(found).one())
+        assert settled == doubts
+        return {
+            "doubts that a sweep settles, /s": doubts / (settled_at - began),
+            "their callers looked up and reviews opened, /s": doubts / (ended - settled_at),
+        }
