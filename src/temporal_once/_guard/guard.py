@@ -17,7 +17,7 @@ from temporal_once._guard.admission import Admission
 from temporal_once._guard.call import Call, Inquiry, Replay, Request
 from temporal_once._guard.inquiries import Inquiries
 from temporal_once._guard.metrics import Metrics, describe_span
-from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads
+from temporal_once._guard.payloads import TEMPORAL_PAYLOAD_LIMIT, Payloads, Unreadable
 from temporal_once._guard.reconcile import Standing, reconcile
 from temporal_once._guard.runtime import Runtime
 from temporal_once._guard.sender import Sender, Sent
@@ -215,6 +215,10 @@ class Guard:
         try:
             result = await self._run(request, call, known_gap)
         except ApplicationError as error:
+            if isinstance(error.__cause__, Unreadable):
+                summary = "Its undo needs its request, which is lost or cannot be read."
+                record = await reread(self._store, record)
+                await undo.call_a_person(self.runtime, original.policy, record, summary)
             if error.non_retryable:
                 await undo.follow(self.runtime, original.policy, record)
             raise

@@ -60,7 +60,13 @@ async def refuse_erased(runtime: Runtime, policy: Policy, original: Record) -> N
     """The undo has nothing to go on, so a person must reverse the effect."""
     if original.state is State.UNDONE:
         raise Undone(f"{original.name} {original.id} has been undone already.")
-    review = ReviewRequest(ReviewKind.UNDO_FAILED, "Its undo was called, and its data is erased.")
+    summary = "Its undo was called, and its data is erased."
+    record = await call_a_person(runtime, policy, original, summary)
+    raise outcomes.unknown(record, retry_in=timedelta(minutes=1))
+
+
+async def call_a_person(runtime: Runtime, policy: Policy, original: Record, summary: str) -> Record:
+    review = ReviewRequest(ReviewKind.UNDO_FAILED, summary)
 
     def ask_for_review(record: Record) -> Change | None:
         return (
@@ -69,5 +75,4 @@ async def refuse_erased(runtime: Runtime, policy: Policy, original: Record) -> N
             else request_review(record, policy, review)
         )
 
-    record = await update(runtime.store, original, ask_for_review)
-    raise outcomes.unknown(record, retry_in=timedelta(minutes=1))
+    return await update(runtime.store, original, ask_for_review)
