@@ -5,7 +5,7 @@ import random
 import sys
 from collections.abc import Collection, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 from temporalio.converter import DataConverter
@@ -149,12 +149,10 @@ class Guard:
     async def run(self, guarded: GuardedActivity, attempt: Attempt) -> Any:
         """Run one attempt. Return the body's result, or a `Replay` of the stored one."""
         try:
-            if not self._is_scoped:
-                await self.catch_up(attempt.origin)
+            await self.require_scope(attempt.origin)
             request = await self._request_of(guarded, attempt)
         except BaseException as error:
-            self._note_failure(guarded, attempt.operation, error)
-            raise
+            self._fail(guarded, attempt.operation, error)
         return await self.send(request, attempt)
 
     async def send(self, request: Request, attempt: Attempt) -> Any:
@@ -166,21 +164,19 @@ class Guard:
                 result = await loop.send_undo(guarded.original)
             else:
                 result = await loop.send()
-        except BaseException as raised:
-            error = raised.as_error() if isinstance(raised, outcomes.Held) else raised
-            self._note_failure(guarded, id, error)
-            if error is raised:
-                raise
-            raise error from None
+        except outcomes.Held as held:
+            self._fail(guarded, id, held.as_error())
+        except BaseException as error:
+            self._fail(guarded, id, error)
         outcome = "succeeded"
         if type(result) is Replay:
             outcome = "assumed" if result.is_assumed else "replayed"
         self._report(guarded, id, outcome)
         return result
 
-    def _note_failure(self, guarded: GuardedActivity, id: str, error: BaseException) -> None:
+    def _fail(self, guarded: GuardedActivity, id: str, error: BaseException) -> NoReturn:
         self._report(guarded, id, outcomes.label_of(error))
-        outcomes.name_operation(error, id)
+        outcomes.raise_about(id, error)
 
     async def check(self, guarded: GuardedActivity, attempt: Attempt) -> Replay | ReconcileResult:
         """Answer a workflow's status request, without waiting for the outcome.
@@ -192,9 +188,11 @@ class Guard:
         await self.catch_up(attempt.origin)
         record = await self._store.read(attempt.operation) if attempt.operation else None
         if record and guarded.original and record.name != guarded.name:
-            # This undo is waiting for its original's outcome, so the id that the workflow has given
-            # is the original's.
-            return await reconcile(self.runtime, guarded.original, record, may_send=False)
+            if record.name == guarded.original.name:
+                # This undo is waiting for its original's outcome, so the id that the workflow has
+                # given is the original's.
+                return await reconcile(self.runtime, guarded.original, record, may_send=False)
+            record = None  # Another activity's operation says nothing about this call.
         if record and attempt.args and not callers.was_sent_by(record, attempt.call_id, None):
             record = None  # The record may hold another call's request, so go by the arguments.
         if record and record.request is None and record.state in UNANSWERED:
@@ -212,8 +210,7 @@ class Guard:
             found = await CallLoop(self.runtime, self._admission, request, attempt).hold()
         except ApplicationError as error:
             _describe_span(record.id, outcomes.label_of(error))
-            outcomes.name_operation(error, record.id)
-            raise
+            outcomes.raise_about(record.id, error)
         _describe_span(record.id, "succeeded" if isinstance(found, Replay) else found.record.state)
         return found
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
+from typing import NoReturn
 
 from temporalio.exceptions import ApplicationError
 
@@ -103,15 +104,28 @@ def label_of(error: BaseException) -> str:
     return "Declined" if type(error) is ApplicationError and error.non_retryable else "error"
 
 
-def name_operation(error: BaseException, id: str) -> None:
-    """Put the operation's id on the guard's error. `NothingToUndo` keeps the original's id.
+def raise_about(id: str, error: BaseException) -> NoReturn:
+    """Raise a copy of the guard's error with the operation's id, or any other error as it is.
 
-    `StoreUnavailable` gets none. All the calls of a failed commit raise one and the same error, so
-    a workflow would be given another call's id, and would ask about that operation for its own.
+    The id must not go on the error itself, which other calls may share: all the calls of a failed
+    commit raise one error, and a body may raise a constant. A workflow would then be given another
+    call's id, and would ask about that operation for its own. `NothingToUndo` keeps the id of the
+    original.
     """
-    is_named = not isinstance(error, errors.NothingToUndo | errors.StoreUnavailable)
-    if isinstance(error, errors.CallError) and is_named:
-        error.operation = id
+    if not isinstance(error, errors.CallError) or isinstance(error, errors.NothingToUndo):
+        raise error
+    named = copy_of(error)
+    named.operation = id
+    raise named
+
+
+def copy_of(error: errors.CallError) -> errors.CallError:
+    """Copy an error with its cause and traceback."""
+    # The copy skips its class's `__init__`, since a user's subclass may take other arguments.
+    copy = type(error).__new__(type(error), *error.args)
+    vars(copy).update(vars(error))
+    copy.__cause__ = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return copy.with_traceback(error.__traceback__)
 
 
 async def replay(runtime: Runtime, guarded: GuardedActivity, record: Record) -> Replay:

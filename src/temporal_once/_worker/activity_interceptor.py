@@ -30,6 +30,7 @@ from temporal_once._guard.attempt import Attempt
 from temporal_once._guard.declarations.guarded_activity import GuardedActivity
 from temporal_once._guard.declarations.with_steps import StepsByDeclaration
 from temporal_once._guard.guard import Guard
+from temporal_once._guard.outcomes import copy_of
 from temporal_once._guard.payloads import Replay, error_type
 from temporal_once._guard.serializers import Serializer, Serializers
 from temporal_once._guard.steps.activity_attempt import StepsAttempt
@@ -577,9 +578,7 @@ def with_failure_metadata(
         has_steps=isinstance(source, str),
     )
     # The metadata goes on a copy, because a body may raise the same instance in another attempt.
-    # The copy skips its class's `__init__`, since a user's subclass may take other arguments.
-    copy = type(error).__new__(type(error))
-    vars(copy).update(vars(error))
+    copy = copy_of(error)
     ApplicationError.__init__(
         copy,
         error.message,
@@ -590,5 +589,4 @@ def with_failure_metadata(
         next_retry_delay=error.next_retry_delay,
         category=error.category,
     )
-    copy.__cause__ = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    return copy.with_traceback(error.__traceback__)
+    return copy
