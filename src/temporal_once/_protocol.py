@@ -27,6 +27,7 @@ WAKE_SIGNAL = "temporal_once.wake"
 GIVEN_UP_SIGNAL = "temporal_once.given_up"
 SUBJECT_SIGNAL = "temporal_once.subject"
 FLAG_ACTIVITY = "temporal_once.flag"
+REPORTED_ARGUMENTS = "arguments"  # A flag activity's report holds its call's arguments here.
 READ_ACTIVITY = "temporal_once.read_subject"
 QUERY_ACTIVITY = "temporal_once.query_subject"
 # The error type that an inbox activity raises if its worker lacks the source or its status query.
@@ -224,6 +225,10 @@ class GivenUpCall(NamedTuple):
     @property
     def is_in_doubt(self) -> bool:
         return bool(self.doubt_number)
+
+    @property
+    def is_found_by_arguments(self) -> bool:
+        return not (self.operation or self.local_name or self.call_with_steps or self.is_whole_run)
 
 
 class GivenUp(NamedTuple):

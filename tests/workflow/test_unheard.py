@@ -440,3 +440,21 @@ async def test_an_abandoned_local_call_is_found_though_another_workflow_called_f
         assert await scene.run(script)
         [review] = await eventually(scene.reviews, timeout=30)
     assert (review.kind, scene.ledger) == ("uncollected", ["refund"])
+
+
+async def withdrawn(order):
+    """Cancel a deposit in the workflow task that made it, so that it is never scheduled."""
+    depositing = asyncio.create_task(execute("deposit", order, **PATIENT))
+    await asyncio.sleep(0)
+    depositing.cancel()
+    await workflow.wait([depositing])
+    raise ApplicationError("too slow")
+
+
+@pytest.mark.parametrize("way", [withdrawn, lambda order: child(withdrawn, order)])
+async def test_a_call_that_was_cancelled_before_it_was_scheduled_is_flagged(scene, way):
+    async with worker(scene):
+        assert await scene.run(hurried(way, refund)) == "refund receipt"
+        await scene.start(plain)
+        [review] = await eventually(scene.reviews, timeout=20)
+    assert (review.kind, scene.ledger) == ("overtaken", ["refund"])

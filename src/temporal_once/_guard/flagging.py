@@ -311,8 +311,10 @@ class GivenUpKeys:
         declared = self._imported(call.activity) or (await runtime.store.declare([])).get(
             call.activity
         )
-        scheduled = declared and await runtime.temporal.scheduled(call)
-        if not (declared and scheduled):
+        if not declared:
+            return None
+        if not (scheduled := await runtime.temporal.scheduled(call)):
+            self._ids.pop(call, None)  # The workflow may yet report the call with its arguments.
             return None
         try:
             blank, request = await self._unsaved(declared, scheduled)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
 from temporalio import activity
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
@@ -15,7 +16,14 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_once._guard.runtime import RunSoFar, Scheduled
-from temporal_once._protocol import CallHeader, GivenUpCall
+from temporal_once._protocol import (
+    FLAG_ACTIVITY,
+    REPORTED_ARGUMENTS,
+    CallHeader,
+    GivenUp,
+    GivenUpCall,
+    unpack,
+)
 from temporal_once._rules.operations.origin import Origin
 from temporal_once.inbox.relay import RPC_TIMEOUT
 
@@ -54,8 +62,32 @@ class Histories:
             return None
 
         events = await self._events(call.workflow_id, call.run_id, find)
-        event = find(events)
-        return await self._call_in(event, events[0], call.workflow_id) if event else None
+        if event := find(events):
+            return await self._call_in(event, events[0], call.workflow_id)
+        return await self._withdrawn(call, events)
+
+    async def _withdrawn(
+        self, call: GivenUpCall, events: Sequence[HistoryEvent]
+    ) -> Scheduled | None:
+        """Find a call that was cancelled before it was scheduled, by the flag that reports it."""
+        for event in events:
+            if event.activity_task_scheduled_event_attributes.activity_type.name != FLAG_ACTIVITY:
+                continue
+            flag = await self._call_in(event, events[0], call.workflow_id)
+            converter = self._client().data_converter.with_context(flag.origin.context())
+            report = converter.payload_converter.from_payload(flag.arguments[0].payload)
+            [reported] = GivenUp.from_json(report).calls
+            is_the_call = reported._replace(doubt_number=call.doubt_number) == call
+            if is_the_call and REPORTED_ARGUMENTS in report:
+                arguments = [RawValue(each) for each in unpack(report[REPORTED_ARGUMENTS])]
+                origin = replace(
+                    flag.origin,
+                    activity_id=call.activity_id,
+                    activity_type=call.activity,
+                    activity_task_queue=call.task_queue,
+                )
+                return Scheduled(origin, arguments, flag.age)
+        return None
 
     async def run_so_far(self, workflow_id: str, run_id: str, activity: str) -> RunSoFar | None:
         """Return a run's age, its root workflow, and its calls of `activity` that gave a result."""

@@ -207,7 +207,8 @@ class Call:
         # The call is not in the list if its activity is unguarded, or if a later call with the same
         # request has had the result. There is then nothing to flag.
         is_wanted = given_up.has(self._digest())
-        given_up.report(call, self.made_at, beside, f"doubt-{self._number}", is_wanted=is_wanted)
+        name, args = f"doubt-{self._number}", self.args if call.is_found_by_arguments else ()
+        given_up.report(call, self.made_at, beside, name, is_wanted=is_wanted, args=args)
 
     def note_given_up(self, failure: BaseException) -> None:
         """Note that the call has ended "not applied", with its key still open to other calls."""

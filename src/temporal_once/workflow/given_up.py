@@ -7,24 +7,26 @@ has the key flagged by an activity of the plugin's.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
-from temporalio.common import RetryPolicy
+from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, FailureError
 
 from temporal_once._protocol import (
     FLAG_ACTIVITY,
     GIVEN_UP_SIGNAL,
     MOST_CALLS,
+    REPORTED_ARGUMENTS,
     GivenUp,
     GivenUpCall,
     given_up_header,
     given_up_in,
+    pack,
 )
 from temporal_once.workflow import failures
 from temporal_once.workflow.replay import recorded, warn
@@ -33,6 +35,8 @@ from temporal_once.workflow.replay import recorded, warn
 # keeps more calls, since one that it forgot might never be flagged.
 _MOST_UNFLAGGED_CALLS = 20 * MOST_CALLS
 _MOST_QUEUES = 3
+# Packing makes arguments a third larger, and Temporal ends a workflow over a payload of 2 MB.
+_MOST_REPORTED_BYTES = 1_000_000
 _FLAG_RETRIES = RetryPolicy(
     initial_interval=timedelta(milliseconds=100),
     backoff_coefficient=1,
@@ -154,15 +158,25 @@ class GivenUpCalls:
             self.report(call, workflow.time(), [], f"child-{number}", is_wanted=True)
 
     def report(
-        self, call: GivenUpCall, made_at: float, beside: list[Effect], name: str, *, is_wanted: bool
+        self,
+        call: GivenUpCall,
+        made_at: float,
+        beside: list[Effect],
+        name: str,
+        *,
+        is_wanted: bool,
+        args: Sequence[RawValue] = (),
     ) -> None:
         """Have a call's key flagged at once if that is needed, and tell the parent of the call.
 
         It is needed if the call is in doubt, or if other effects ran `beside` it, since no later
         activity may come to carry it in a header. `name` makes the recorded choices unique.
+
+        Give the call's `args` if its key can be found only from them. A call that is cancelled in
+        the workflow task that made it leaves no event, so they would be in no history otherwise.
         """
         if recorded(f"once-flag-{name}", is_wanted and (bool(beside) or call.is_in_doubt)):
-            self._start(self._flag(call, beside))
+            self._start(self._flag(call, beside, args))
         self._tell_parent(call, name, is_wanted, made_at=made_at)
 
     def offer_to_parent(self, call: GivenUpCall) -> None:
@@ -184,13 +198,17 @@ class GivenUpCalls:
         self._reports = [task for task in self._reports if not task.done()]
         self._reports.append(asyncio.create_task(report))
 
-    async def _flag(self, call: GivenUpCall, beside: list[Effect]) -> None:
-        queues = self._queues_with_store(call, beside)
+    async def _flag(
+        self, call: GivenUpCall, beside: list[Effect], args: Sequence[RawValue]
+    ) -> None:
+        queues, report = self._queues_with_store(call, beside), GivenUp([call]).as_json()
+        if args and sum(each.payload.ByteSize() for each in args) <= _MOST_REPORTED_BYTES:
+            report[REPORTED_ARGUMENTS] = pack([each.payload for each in args])
         while queues:
             try:
                 await workflow.execute_activity(
                     FLAG_ACTIVITY,
-                    args=[GivenUp([call]).as_json(), [effect.name for effect in beside]],
+                    args=[report, [effect.name for effect in beside]],
                     task_queue=queues[0],
                     schedule_to_start_timeout=_FLAG_TIMEOUT,
                     start_to_close_timeout=_FLAG_TIMEOUT,
