@@ -46,8 +46,11 @@ class Shop:
         workflow_id = self.settings.workflow_id(order_id)
         return self.client.get_workflow_handle_for(FulfilOrder.run, workflow_id)
 
-    async def submit(self, order: Order, terms: Terms | None = None) -> bool:
-        """Start the order, and tell whether it is new. Submitting it again changes nothing."""
+    async def submit(self, order: Order, terms: Terms | None = None, **options: Any) -> bool:
+        """Start the order, and tell whether it is new. Submitting it again changes nothing.
+
+        `options` are those of Temporal's `start_workflow`, such as a timeout or a retry policy.
+        """
         terms = terms or Terms()
         # Set the search attribute at the start, so that Temporal refuses the order if the attribute
         # is not registered. Otherwise the workflow would get stuck when it first set the attribute.
@@ -61,6 +64,7 @@ class Shop:
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 memo={"fingerprint": fingerprint(order)},
                 search_attributes=TypedSearchAttributes(attributes),
+                **options,
             )
         except WorkflowAlreadyStartedError:
             earlier = await self.handle(order.id).describe()

@@ -122,9 +122,10 @@ class Deployment:
     def environment(self) -> dict[str, str]:
         return isolated(self.folder) | self.variables
 
-    async def start_worker(self) -> Process:
+    async def start_worker(self, *program: str) -> Process:
+        """Start a worker. `program` has Python's arguments, if they are not the deployment's."""
         log = self.folder / f"worker-{next(self._numbers)}.log"
-        worker = await Process.start(log, self.environment, *self.program)
+        worker = await Process.start(log, self.environment, *(program or self.program))
         self.workers.append(worker)
         await worker.line_with("Fulfilling orders")
         return worker

@@ -62,9 +62,9 @@ class Rig:
         self.sandbox = deployment.sandbox
         self.orders = {}
 
-    async def submit(self, order, **terms):
+    async def submit(self, order, *, options=None, **terms):
         order = an_order(order) if isinstance(order, str) else order
-        new = await self.shop.submit(order, short_terms(**terms))
+        new = await self.shop.submit(order, short_terms(**terms), **options or {})
         self.orders[order.id] = order
         return new
 

@@ -10,6 +10,7 @@ from temporalio.service import RPCError
 
 from activities.returns import Return
 from storefront.client import Refused
+from temporal_once.operator import Operator
 from tests.app.rig import HOUR, SHIPPED_ONCE, an_order, replay, together
 from tests.support.waiting import eventually
 
@@ -206,3 +207,27 @@ async def test_a_killed_workers_charge_is_adopted_and_a_stopped_worker_finishes(
     await together(rig.ended("killed"), rig.ended("stopped"))
     assert await rig.effects("killed") == await rig.effects("stopped") == SHIPPED_ONCE
     await rig.assert_books_balance()
+
+
+async def test_a_late_second_charge_whose_version_is_lower_holds_the_order_for_a_person(open_shop):
+    rig = await open_shop(webhooks=True)
+    await rig.sandbox.fault("lands_late", "capture", "A", delay=HOUR)
+    await rig.sandbox.fault("pending", "capture", "A", delay=HOUR)
+    await rig.submit("A")
+    [resent] = await rig.seen("A", "capture")
+    await rig.deployment.workers[0].stop()
+
+    # The resend reaches version 2. Then the first request lands, and starts again from version 1.
+    await rig.sandbox.move(resent.subject, "succeeded")
+    await rig.sandbox.land()
+    assert await rig.reviews("A") == [resent.subject]
+    await rig.deployment.start_worker()
+
+    async def has_been_asked_about():
+        async with Operator(rig.shop.settings.database) as operator:
+            log = (await operator.subject("payments", resent.subject)).log
+        return any(getattr(entry, "outcome", None) == "older" for entry in log)
+
+    await eventually(has_been_asked_about, every=0.5)
+    assert resent.subject in await rig.reviews("A")
+    assert (await rig.effects("A"))["dispatch"] == 0

@@ -18,6 +18,7 @@ class Record:
     key: str
     state: str
     doubted: bool  # its outcome was unknown at some time
+    suspected: bool = False  # The failover may have taken a send of it.
 
 
 @dataclass
@@ -51,6 +52,9 @@ async def _records(deployment):
     # A status query can also settle the operation of a dead worker before its lease has run out.
     sign = or_(journal.c.state == "in_doubt", journal.c.event.startswith("found_"))
     doubted = exists().where(journal.c.operation == operations.c.serial, sign)
-    query = select(operations.c["id", "name", "key", "state"], doubted)
+    suspected = exists().where(
+        journal.c.operation == operations.c.serial, journal.c.event == "suspected"
+    )
+    query = select(operations.c["id", "name", "key", "state"], doubted, suspected)
     async with deployment.shop.engine.connect() as connection:
         return [Record(*row) for row in await connection.execute(query)]

@@ -28,6 +28,7 @@ class Havoc:
         self._temporal = temporal
         self._dice = random.Random(f"havoc {seed}")
         self._ended = []
+        self._partial_worker = None
         self.done = Counter()
 
     async def wreak(self, progress):
@@ -37,9 +38,14 @@ class Havoc:
         if self._postgres:
             recurring += [self.crash_postgres, self.silence_connections, self.kill_receiver]
             # Nobody closes the failover's review, so each later send asks first, which is slow.
+            failover = max(0.7, 1 - 300 / orders)
             once = [
+                (0.05, self.add_a_partial_worker),
+                (min(0.05 + 120 / orders, 0.3), self.remove_the_partial_worker),
                 (0.3, self.deploy_a_changed_model),
-                (max(0.7, 1 - 300 / orders), self.fail_over),
+                (max(failover - 90 / orders, 0.3), self.refuse_to_list),
+                (failover, self.fail_over),
+                (failover, self.list_again),
             ]
         # Most faults halt the shop, so a long run has more calm between them.
         turns, stretch = [], max(orders / 1000, 1)
@@ -93,6 +99,23 @@ class Havoc:
         await asyncio.sleep(self._dice.uniform(*OUTAGE))
         await self._temporal.start()
 
+    async def refuse_to_list(self):
+        """Temporal lists no workflows from before the failover until after it."""
+        self._temporal.refuses_to_list = True
+        await self.restart_temporal()
+
+    async def list_again(self):
+        self._temporal.refuses_to_list = False
+        await self.restart_temporal()
+
+    async def add_a_partial_worker(self):
+        """It polls the shop's queue, and lacks the activities for parcels, tickets and mail."""
+        program = releases.build("partial", self._deployment.folder)
+        self._partial_worker = await self._deployment.start_worker(*program)
+
+    async def remove_the_partial_worker(self):
+        await self._kill(self._partial_worker)
+
     async def kill_receiver(self):
         await self._kill(self._deployment.receiver)
         await self._deployment.start_receiver()
@@ -106,7 +129,8 @@ class Havoc:
 
     @property
     def _workers(self):
-        return [worker for worker in self._deployment.workers if worker not in self._ended]
+        others = [*self._ended, self._partial_worker]
+        return [worker for worker in self._deployment.workers if worker not in others]
 
     async def _kill(self, process):
         self._ended.append(process)

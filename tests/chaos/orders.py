@@ -5,12 +5,14 @@ import contextlib
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
 from temporalio.client import (
     WorkflowExecutionStatus,
     WorkflowFailureError,
     WorkflowUpdateRPCTimeoutOrCancelledError,
 )
+from temporalio.common import RetryPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
 from activities.attendees import reference_to
@@ -35,6 +37,8 @@ DECLINE_RATE = 0.03
 REFUSAL_RATE = 0.05
 LATE_EVERY = 25
 TICKETS_EVERY, COPIES_EVERY = 7, 4
+TIMEOUT_EVERY = 11
+RUN_TIMEOUT = (2, 20)  # In seconds. Most of these runs are cut short.
 BARRED_RATE = 0.3  # This share of the ticket orders has one ticket refused and refunded.
 # Seconds after its sender gave up. By then most have been sent again, or undone.
 LATENESS = (ABSENT_AFTER.total_seconds() + 1, 5 * ABSENT_AFTER.total_seconds())
@@ -50,13 +54,22 @@ class Story:
     late: str | None = None  # the kind of its request that lands later than `absent_after`
     lateness: float = 0
     attendees: tuple[str, ...] = ()
+    run_timeout: float | None = None
+    attempts: int = 1  # The workflow's retry policy allows this many runs.
+
+    @property
+    def start_options(self):
+        if not self.run_timeout:
+            return {}
+        retries = RetryPolicy(maximum_attempts=self.attempts) if self.attempts > 1 else None
+        return {"run_timeout": timedelta(seconds=self.run_timeout), "retry_policy": retries}
 
     @property
     def endings(self):
         """The stages at which the order may come to rest."""
         doomed = self.carrier_refuses or self.order.card == DECLINED_CARD
         paid = "failed" if doomed else "delivered"
-        if "terminate" in self.meddling:
+        if "terminate" in self.meddling or self.run_timeout:
             return {paid, "cancelled", "shipped"}  # settling an order does not track its parcel
         return {paid, "cancelled"} if set(self.meddling) - {"reset"} else {paid}
 
@@ -80,6 +93,11 @@ def stories(count, seed):
         if number % COPIES_EVERY == 1:
             copy_to = [f"copy-{each}@example.com" for each in range(3)]
             story = replace(story, order=story.order.model_copy(update={"copy_to": copy_to}))
+        if number % TIMEOUT_EVERY == 0 and not story.meddling:
+            own = random.Random(f"timeouts {seed} {number}")
+            story = replace(
+                story, run_timeout=own.uniform(*RUN_TIMEOUT), attempts=own.randint(1, 3)
+            )
         yield story
 
 
@@ -110,12 +128,16 @@ class Customers:
             await self._rig.sandbox.fault("decline", "dispatch", order)
         if story.late:
             await self._rig.sandbox.fault("lands_late", story.late, order, delay=story.lateness)
-        await through_outages(self._rig.submit, story.order, **TERMS)
+        await through_outages(self._rig.submit, story.order, options=story.start_options, **TERMS)
         for act in story.meddling:
             await asyncio.sleep(story.pause)
             if await through_outages(self._meddle, act, story):
                 self.meddled[act] += 1
         self.statuses[order] = await through_outages(self._ending, order)
+        if story.run_timeout and self.guarded:
+            last_run = await through_outages(self._first_event, order)
+            self.meddled["retry"] += last_run.attempt > 1
+            self.meddled["timeout"] += last_run.workflow_type.name == "SettleOrder"
 
     @contextlib.asynccontextmanager
     async def captures_in_doubt(self):
@@ -150,6 +172,10 @@ class Customers:
                 raise
             return False
         return True
+
+    async def _first_event(self, order):
+        event = await anext(self._shop.handle(order).fetch_history_events(page_size=1))
+        return event.workflow_execution_started_event_attributes
 
     async def _ending(self, order):
         handle = self._shop.handle(order)

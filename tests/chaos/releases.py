@@ -30,9 +30,20 @@ def add_to_capture(field):
     return "activities/payments.py", heading, f"{heading}\n    {field}"
 
 
-# The second cannot read the captures that the first stored, nor the first those of the second.
+def without_activities(listed):
+    return "worker.py", f"        {listed},\n", ""
+
+
+# "broken" cannot read the captures that "first" stored, nor "first" those of "broken".
 EDITS = {
     "first": [],
+    "partial": [
+        without_activities(
+            "*(shipping.buy_label, shipping.cancel_label, shipping.dispatch_parcel)"
+        ),
+        without_activities("Tickets(sandbox, engine).issue_batch"),
+        without_activities("*(mail.send_confirmation, mail.send_copies)"),
+    ],
     "broken": [PASS_DESCRIPTOR, add_to_capture("descriptor: str")],
     "mended": [PASS_DESCRIPTOR, add_to_capture('descriptor: str = "SHOP"')],
 }

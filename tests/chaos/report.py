@@ -21,7 +21,7 @@ def figures(outcome):
         "Orders": len(stories),
         "Seconds": round(outcome.seconds),
         "Workers killed / frozen": (faults["kill_worker"], faults["freeze_worker"]),
-        "Temporal restarts": faults["restart_temporal"],
+        "Temporal restarts": faults["restart_temporal"] + 2 * faults["refuse_to_list"],
         "Workflows reset / cancelled / terminated": (
             faults["reset"],
             faults["cancel"] + faults["cancel_workflow"],
@@ -43,6 +43,10 @@ def figures(outcome):
         "Orders stuck without a review": verdict.count("stuck"),
         "Orders delivered / refunded": (verdict.endings["delivered"], verdict.effects["refund"]),
         "Orders on plain execute_activity": sum(is_plain(story.order.id) for story in stories),
+        "Orders with a run timeout": sum(bool(story.run_timeout) for story in stories),
+        "Ended by a retry / timed out for good": (faults["retry"], faults["timeout"]),
+        "Workers that lacked activities": faults["add_a_partial_worker"],
+        "Spells in which Temporal refused to list": faults["refuse_to_list"],
         "PostgreSQL crashes": faults["crash_postgres"],
         "Times that every connection went silent": faults["silence_connections"],
         "Receivers killed": faults["kill_receiver"],
@@ -59,6 +63,7 @@ def figures(outcome):
         "Settled with no person": f"{doubts.settled} ({doubts.share_settled:.1%})",
         "E-mail doubts in review / settled": (doubts.mail_in_review, doubts.mail_settled),
         "Doubts about copies, sent at most once": doubts.copies,
+        "Copies in review because of the failover": doubts.copies_in_review,
         "Notification reviews left open": len(doubts.other_reviews),
         "Orders with a request past the limit": sum(bool(story.late) for story in stories),
         "Their wrong effects / those with no review": (

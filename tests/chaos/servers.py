@@ -21,6 +21,7 @@ SETTINGS = (
     "matching.numTaskqueueReadPartitions=1",
     "matching.numTaskqueueWritePartitions=1",
 )
+NO_LISTING = "system.visibilityPersistenceMaxReadQPS=0"
 
 
 class TemporalServer:
@@ -30,15 +31,18 @@ class TemporalServer:
         self._options = {
             "port": free_port(),
             "dev_server_database_filename": str(folder / "temporal.db"),
-            "dev_server_extra_args": [
-                *(f"--sqlite-pragma={pragma}" for pragma in PRAGMAS),
-                *(f"--dynamic-config-value={setting}" for setting in SETTINGS),
-            ],
         }
+        self.refuses_to_list = False  # It is read at each start.
         self._running = contextlib.AsyncExitStack()
 
     async def start(self):
-        return await self._running.enter_async_context(temporal_server(**self._options))
+        settings = [*SETTINGS, NO_LISTING] if self.refuses_to_list else SETTINGS
+        arguments = [
+            *(f"--sqlite-pragma={pragma}" for pragma in PRAGMAS),
+            *(f"--dynamic-config-value={setting}" for setting in settings),
+        ]
+        server = temporal_server(**self._options, dev_server_extra_args=arguments)
+        return await self._running.enter_async_context(server)
 
     async def stop(self):
         await self._running.aclose()

@@ -51,9 +51,12 @@ def problems(*books, meddling=(), **more):
 
 
 def verdict_on(account, *, late=None, reviews=None, recorded=SENT, lost=None, meddling=()):
-    """`reviews` has the kind of each operation's review, and under None, that of the store's."""
+    """`reviews` has the kind of review by operation or subject, and under None the store's."""
     opened = [
-        SimpleNamespace(operation=o, kind=k, subject=None) for o, k in (reviews or {}).items()
+        SimpleNamespace(operation=None, kind=kind, subject=about)
+        if "/" in (about or "")
+        else SimpleNamespace(operation=about, kind=kind, subject=None)
+        for about, kind in (reviews or {}).items()
     ]
     account.reviews = [review.operation for review in opened if review.operation]
     evidence = Evidence(
@@ -134,6 +137,14 @@ def test_a_late_request_holds_an_order_up_only_for_a_persons_decision(review, fo
     account = account_of(["label"] * 2, "paying", closed=False)
 
     assert problems_in(verdict_on(account, late="label", reviews={"label": review})) == found
+
+
+@pytest.mark.parametrize(("about", "found"), [("label", set()), ("capture", {"stuck"})])
+def test_a_late_request_may_hold_an_order_up_by_a_conflict_on_its_own_subject(about, found):
+    account = account_of(["label"] * 2, "paying", closed=False)
+    reviews = {"label": "second_effect", f"order-1/{about}/parcel-1": "conflict"}
+
+    assert problems_in(verdict_on(account, late="label", reviews=reviews)) == found
 
 
 def test_only_a_failover_that_was_noticed_excuses_a_missing_record():
@@ -235,3 +246,13 @@ def test_a_copy_that_is_assumed_sent_does_not_count_as_a_settled_doubt():
     records = [Record(name, name, "", "succeeded", doubted=True) for name in (COPY, "issue_ticket")]
 
     assert doubts_in(Evidence({}, records=records), set()) == Doubts(settled=1, copies=1)
+
+
+@pytest.mark.parametrize("suspected", [True, False])
+def test_only_a_failover_excuses_the_review_of_a_copy(suspected):
+    copy = Record("id", COPY, "", "in_doubt", doubted=True, suspected=suspected)
+    review = SimpleNamespace(operation="id", subject=None)
+
+    doubts = doubts_in(Evidence({}, records=[copy], reviews=[review]), set())
+
+    assert (doubts.copies_in_review, len(doubts.unsettled)) == (suspected, not suspected)

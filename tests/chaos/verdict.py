@@ -8,7 +8,8 @@ from itertools import product
 from storefront.audit import Account, Finding
 from tests.chaos.statements import reference_of
 
-# These two operations have no status query. A copy is sent at most once, and needs no review.
+# These two operations have no status query. A copy is sent at most once. It needs a review only
+# after a failover, when the store cannot say whether it was ever sent.
 MAIL, COPY = "send_confirmation", "send_copy"
 SETTLED_SHARE = 0.99
 # The reviews that tell a person of an effect too many.
@@ -24,6 +25,7 @@ class Doubts:
     mail_settled: int = 0  # by the late word of the attempt itself
     mail_in_review: int = 0
     copies: int = 0  # These were not sent again, though nothing could say whether they had left.
+    copies_in_review: int = 0
     unseen: list[str] = field(default_factory=list)  # unsettled, with no review to say so
     other_reviews: list[str] = field(default_factory=list)
 
@@ -98,7 +100,12 @@ def _findings_past_the_limit(effect, account, evidence):
     # A failover may take the note to ask again. Then only the audit can find the effect.
     if not (kinds & WARNINGS or reference in evidence.lost.operations):
         yield Finding("unreviewed", effect.order, f"a late {effect.kind} stands, with no review")
-    if not (account.status.closed or "ambiguous" in kinds):
+    # Two effects under one subject each count their own versions. If the later has the lower one,
+    # no status query can close the conflict, and the order rightly waits for a person.
+    is_disputed = any(
+        r.subject == effect.subject and r.kind == "conflict" for r in evidence.reviews
+    )
+    if not (account.status.closed or "ambiguous" in kinds or is_disputed):
         yield Finding("stuck", effect.order, "it has not ended, and waits for no review")
 
 
@@ -143,6 +150,8 @@ def doubts_in(evidence, late_effects):
         if record.name == MAIL:
             doubts.mail_in_review += has_review
             doubts.mail_settled += record.doubted and not (waits or has_review)
+        elif record.name == COPY and record.suspected and has_review:
+            doubts.copies_in_review += 1
         elif waits or has_review:
             doubts.unsettled.append(label)
         elif record.name == COPY:
