@@ -251,7 +251,7 @@ def test_a_copy_that_is_assumed_sent_does_not_count_as_a_settled_doubt():
 @pytest.mark.parametrize("suspected", [True, False])
 def test_only_a_failover_excuses_the_review_of_a_copy(suspected):
     copy = Record("id", COPY, "", "in_doubt", doubted=True, suspected=suspected)
-    review = SimpleNamespace(operation="id", subject=None)
+    review = SimpleNamespace(operation="id", kind="no_proof", subject=None)
 
     doubts = doubts_in(Evidence({}, records=[copy], reviews=[review]), set())
 

@@ -138,7 +138,7 @@ def disagreements(verdict, breaks):
 
 def doubts_in(evidence, late_effects):
     """Those within the limit."""
-    reviewed = {review.operation for review in evidence.reviews}
+    reviewed = {review.operation: review.kind for review in evidence.reviews}
     doubts = Doubts()
     for record in evidence.records:
         label, has_review = f"{record.name} {record.key} ({record.state})", record.id in reviewed
@@ -153,7 +153,7 @@ def doubts_in(evidence, late_effects):
         elif record.name == COPY and record.suspected and has_review:
             doubts.copies_in_review += 1
         elif waits or has_review:
-            doubts.unsettled.append(label)
+            doubts.unsettled.append(f"{label}, {reviewed.get(record.id, 'no review')}")
         elif record.name == COPY:
             doubts.copies += record.doubted
         else:

@@ -210,6 +210,30 @@ async def test_an_undo_closes_its_original_again_before_it_sends(rig):
     assert states == ["undoing", "undoing"]
 
 
+@pytest.mark.parametrize("was_sent", [True, False])
+async def test_the_sweeper_asks_about_an_undo_whose_whole_record_was_lost(rig, was_sent):
+    async def answer(reference):
+        return Applied("refunded") if was_sent else NotFound()
+
+    def lose_the_undo(connection):
+        connection.execute(delete(tables.journal))
+        connection.execute(delete(tables.operations).where(tables.operations.c.name == "refund"))
+        connection.execute(update(tables.operations).values(state="undoing"))
+
+    provider = with_a_refund_query(Provider(), answer)
+    node = await rig.node(provider)
+    await node.call(provider.charge)
+    await node.call(provider.refund)
+    await node.store.database.write(lose_the_undo)
+    await rig.operator.mark_restored()
+    node = await rig.node(provider)
+
+    record = await node.store.read((await rig.operation()).id)
+    await node.guard.sweep(node.operations[provider.charge], record)
+
+    assert (await rig.state(), len(provider.refunds)) == ("undone" if was_sent else "undoing", 1)
+
+
 async def test_a_write_based_on_a_reading_from_before_a_gap_loses(rig):
     provider = Provider(request_lost)
     node = await rig.node(provider)

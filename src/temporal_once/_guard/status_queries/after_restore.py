@@ -12,11 +12,13 @@ from msgspec.structs import replace
 
 from temporal_once._guard import outcomes, undo
 from temporal_once._guard.attempt import Attempt
+from temporal_once._guard.declarations.guarded_activity import GuardedActivity
 from temporal_once._guard.payloads import Request
 from temporal_once._guard.runtime import Runtime
 from temporal_once._guard.status_queries.look_up import CANNOT_ASK, LookUp
 from temporal_once._guard.status_queries.reconcile import ask
 from temporal_once._rules.operations import closing, decisions, lost_commits
+from temporal_once._rules.operations.origin import Origin
 from temporal_once._rules.operations.proof import ABSENT, Answer, AnswerKind
 from temporal_once._rules.operations.record import Change, Policy, Record, Serialized
 from temporal_once._rules.operations.trust import is_suspect
@@ -48,6 +50,27 @@ async def ask_once(runtime: Runtime, request: Request) -> Record:
     else:
         return blank
     return await reread(runtime.store, blank)
+
+
+async def find_lost_undo(runtime: Runtime, guarded: GuardedActivity, record: Record) -> None:
+    """Ask about the undo of an `undoing` operation, if the lost commits may have held all of it.
+
+    Its workflow may have had the undo's result, and would then never call it again.
+    """
+    status, undos = runtime.restore_detector.status, runtime.activities.values()
+    if not (status.gap_is_open and record.undo) or await runtime.store.read(record.undo):
+        return
+    origin = Origin.of(record)
+    request = await runtime.payloads.stored_request(guarded, origin, record)
+    look_up = LookUp(runtime, request, Attempt.for_status(origin, (), may_send=False))
+    for each in undos if request.is_readable else ():
+        if each.original and each.id_of(request.key) == record.undo:
+            blank = undo.blank_original(request, each)
+            answer = await look_up.ask(each, blank)
+            if answer.kind is AnswerKind.APPLIED and answer.outcome:
+                await runtime.store.write(
+                    lost_commits.found(blank, each.policy, answer.outcome, ())
+                )
 
 
 class _Wait(Exception):
