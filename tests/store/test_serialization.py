@@ -19,7 +19,7 @@ from temporalio.converter import (
 )
 
 from temporal_once._converter import with_pydantic
-from temporal_once._guard.serializers import INLINE_LIMIT, Serializers
+from temporal_once._guard.serializers import INLINE_LIMIT, Serializers, json_payload
 from temporal_once._rules.operations.origin import Origin
 from tests.simulator.loop import at_once
 from tests.support.codec import Cipher
@@ -75,7 +75,8 @@ def test_the_shortcut_stores_the_payload_that_temporal_would(converter, codec, t
         models = Invoice(note=text), RootModel(text), Order((Invoice(note=text),), {})
         cases += [(pydantic_data_converter, value) for value in models]
     for temporals, value in cases:
-        stored = at_once(serializer.encode_json(serializer.json_of(value)))
+        json = serializer.json_of(value)
+        stored = serializer.bare(json) or at_once(serializer.encode([json_payload(json)]))
         assert len(stored.inline) <= INLINE_LIMIT
         payloads = at_once(serializer.deserialize(stored.blob or stored.inline))
         assert list(payloads) == temporals.payload_converter.to_payloads([value])

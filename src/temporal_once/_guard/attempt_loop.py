@@ -62,7 +62,7 @@ class AttemptLoop(ABC):
             step = await self._admit(record)
             if isinstance(step, Record) and step.state in UNANSWERED:
                 step = await self._ask(step)
-            if isinstance(step, Record):
+            if isinstance(step, Record) and self._must_verify():
                 step = await self._verify(step)
             if isinstance(step, Record):
                 if step.state not in _MAY_BE_SENT:
@@ -79,6 +79,9 @@ class AttemptLoop(ABC):
     @abstractmethod
     async def _ask(self, record: Record) -> _Step:
         """Ask the provider about a send whose outcome is unknown."""
+
+    def _must_verify(self) -> bool:
+        return False
 
     async def _verify(self, record: Record) -> _Step:
         """Make sure that a restore of the database has not left the record out of date."""
@@ -258,12 +261,12 @@ class CallLoop(AttemptLoop):
         found = await reconcile(self._runtime, request.guarded, record, may_send=self._may_send)
         return _Done(found) if found.record.state in UNANSWERED else _Again(found.record)
 
+    def _must_verify(self) -> bool:
+        return self._is_send and self._runtime.restore_detector.is_wary()
+
     async def _verify(self, record: Record) -> _Step:
-        if self._is_send and self._runtime.restore_detector.is_wary():
-            verified = await self._admission.verify(self._request, record, self._attempt)
-            if verified.revision != record.revision:
-                return _Again(verified)
-        return record
+        verified = await self._admission.verify(self._request, record, self._attempt)
+        return record if verified.revision == record.revision else _Again(verified)
 
     async def _act(self, record: Record) -> _Again | _Done:
         runtime, admission = self._runtime, self._admission
@@ -288,7 +291,7 @@ class CallLoop(AttemptLoop):
             sent = await transact(runtime, request, attempt, record)
         else:
             sent = await Sender(runtime, request, attempt, self._stop_by).send(record)
-        if isinstance(sent, Record):  # Another writer changed the record before the claim.
+        if not isinstance(sent, Sent):  # Another writer changed the record before the claim.
             return _Again(sent)
         record = sent.record
         if attempt.max_sends:
@@ -480,4 +483,5 @@ class SweepLoop(AttemptLoop):
 
     async def _conclude(self, record: Record) -> None:
         if record.state is State.UNDOING:
+            await after_restore.find_lost_undo(self._runtime, self._guarded, record)
             await undo.follow(self._runtime, self._policy, record)

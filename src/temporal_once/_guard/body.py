@@ -19,67 +19,110 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 from weakref import WeakValueDictionary
 
+from msgspec import Struct, field
 from temporalio import activity
 
 from temporal_once import _sdk
 from temporal_once._store.db.write_watch import WriteWatch, watching
 from temporal_once.errors import ConfigurationError, NotSent, PluginMissing, ResultUnavailable
 
+_UNUSED: Any = None
+# The seconds between checks on a body's executor work. Waiting for the known pieces is not enough,
+# because a task that the body left behind may submit another as soon as one has ended.
+_POLL_EVERY = 0.05
 
-class Body:
+
+class ExecutorWork(Struct, eq=False):
+    """The work that one async body has given to its event loop's `run_in_executor`.
+
+    Cancelling an `await` does not stop the thread behind it. That thread may still send the
+    request, so the body has not stopped until the thread has. `asyncio.to_thread` and asgiref's
+    `sync_to_async` both go through `run_in_executor`. Only the loop's own thread uses this class.
+    """
+
+    # Maps the executor's future for each piece of work to the future that the body awaits.
+    _futures: dict[Future[Any], asyncio.Future[Any]] = field(default_factory=dict)
+    is_cancelled: bool = False
+    is_closed: bool = False  # Once it is set, new work from the body's context is not tracked.
+    # True if the body never learned how some piece ended: it stopped awaiting a piece that had
+    # started, or a piece failed after the body had ended.
+    was_unheard: bool = False
+
+    def add(self, piece: Future[Any], awaited: asyncio.Future[Any]) -> None:
+        self._futures[piece] = awaited
+        awaited.add_done_callback(functools.partial(self._on_awaited_done, piece))
+
+    def _on_awaited_done(self, piece: Future[Any], awaited: asyncio.Future[Any]) -> None:
+        if piece.cancel() or not awaited.cancelled():
+            self._futures.pop(piece, None)
+        else:
+            self.was_unheard = True
+
+    def is_running(self) -> bool:
+        """Whether any piece is running, or is queued and may yet run."""
+        if not self._futures:
+            return False
+        for piece, awaited in tuple(self._futures.items()):
+            if awaited.done():  # Its done callback may not have run yet.
+                self._on_awaited_done(piece, awaited)
+        return any(
+            not (piece.done() and awaited.done()) for piece, awaited in self._futures.items()
+        )
+
+    async def wait(self) -> None:
+        while self.is_running():
+            pieces = tuple(self._futures)
+            await asyncio.sleep(_POLL_EVERY)
+            self.was_unheard |= any(map(_has_failed, pieces))
+
+    def cancel(self) -> None:
+        """Keep queued pieces from starting. Those that have started cannot be stopped."""
+        self.is_cancelled = True
+        for piece in self._futures:
+            piece.cancel()
+
+
+def _has_failed(piece: Future[Any]) -> bool:
+    return piece.done() and (piece.cancelled() or piece.exception() is not None)
+
+
+class Body(Struct, eq=False):
     """Permission to run one guarded function once, starting before `start_by` on the loop's clock.
 
     The permission is checked at the last moment, because a sync activity may wait for a free thread
     until its lease has expired or its attempt has been cancelled.
     """
 
-    __slots__ = (
-        "_barred",
-        "_is_cancelled",
-        "_lock",
-        "declaration",
-        "disproves",
-        "executor_work",
-        "in_thread",
-        "loop",
-        "prepare",
-        "start_by",
-        "started",
-        "thread_outcome",
-        "watch",
-    )
+    loop: asyncio.AbstractEventLoop
+    declaration: object
+    in_thread: bool
+    start_by: float
+    is_cancelled: Callable[[], bool]
+    started: bool = False
+    # Runs on the event loop just before the function. A transactional send claims here.
+    prepare: Callable[[], Coroutine[Any, Any, None]] | None = None
+    executor_work: ExecutorWork = field(default_factory=ExecutorWork)
+    # Detects a transactional body's writes through connections other than the guard's.
+    watch: WriteWatch | None = None
+    # The HTTP client sets this. It returns True for a refusal that cannot be trusted, because
+    # another request of the same attempt may have had an effect.
+    disproves: Callable[[BaseException], bool] | None = None
+    _barred: bool = False
+    # Only a sync function has these two. Its outcome arrives even if the attempt has ended by then.
+    _lock: threading.Lock = _UNUSED
+    thread_outcome: Future[tuple[Any, BaseException | None]] = _UNUSED
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        declaration: object,
-        in_thread: bool,
-        start_by: float,
-        is_cancelled: Callable[[], bool],
-    ) -> None:
-        self.declaration = declaration
-        self.in_thread = in_thread
-        self.start_by = start_by
-        self.started = False
-        # Runs on the event loop just before the function. A transactional send claims here.
-        self.prepare: Callable[[], Coroutine[Any, Any, None]] | None = None
-        self.executor_work = ExecutorWork()
-        # Detects a transactional body's writes through connections other than the guard's.
-        self.watch: WriteWatch | None = None
-        # The HTTP client sets this. It returns True for a refusal that cannot be trusted, because
-        # another request of the same attempt may have had an effect.
-        self.disproves: Callable[[BaseException], bool] | None = None
-        self._is_cancelled = is_cancelled
-        self._barred = False
-        self.loop = loop
-        if in_thread:
-            self._lock = threading.Lock()
-            # The function's result or error, which arrives even if the attempt has ended by then.
-            self.thread_outcome: Future[tuple[Any, BaseException | None]] = Future()
+    def __post_init__(self) -> None:
+        if self.in_thread:
+            self._lock, self.thread_outcome = threading.Lock(), Future()
+
+    def time_to_start(self) -> float:
+        """Return for how many more seconds a request may leave."""
+        return self.start_by - self.loop.time()
 
     def start(self) -> None:
         """Mark the function as started, or raise `NotSent` if it is too late to start."""
-        if self._barred or self.loop.time() >= self.start_by or self._is_cancelled():
+        if self._barred or self.time_to_start() <= 0 or self.is_cancelled():
             raise NotSent("The attempt was cancelled, or ran out of time, before it could start.")
         self.started = True
 
@@ -90,17 +133,26 @@ class Body:
                 self._barred = True
         self._barred = True
 
-    async def run_in_task(self, function: Callable[[], Awaitable[Any]]) -> Any:
+    async def run_in_task(
+        self,
+        function: Callable[..., Awaitable[Any]],
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+    ) -> Any:
         if self.prepare:
             await self.prepare()
         self.start()
         watch_executors(self.loop)
-        following, watched = followed.set(self.executor_work), watching.set(self.watch)
+        following, watched = (
+            followed.set(self.executor_work),
+            self.watch and watching.set(self.watch),
+        )
         try:
-            return await function()
+            return await function(*args, **keywords)
         finally:
             followed.reset(following)
-            watching.reset(watched)
+            if watched:
+                watching.reset(watched)
 
     def _watched(self, function: Callable[[], Any]) -> Any:
         token = watching.set(self.watch)
@@ -359,7 +411,7 @@ def fail_closed(function: Callable[..., Any], declaration: Any) -> Callable[...,
     @functools.wraps(function)
     async def in_task(*args: Any, **keywords: Any) -> Any:
         if body := _permission_for(declaration):
-            return await body.run_in_task(lambda: function(*args, **keywords))
+            return await body.run_in_task(function, args, keywords)
         steps = _step_runner(declaration.activity, name)
         return await steps.call_async(declaration, function, args, keywords)
 
@@ -374,68 +426,6 @@ def fail_closed(function: Callable[..., Any], declaration: Any) -> Callable[...,
 
 
 _NAME_LOOK_UPS = ("getaddrinfo", "getnameinfo", "gethostbyname", "gethostbyname_ex")
-# The seconds between checks on a body's executor work. Waiting for the known pieces is not enough,
-# because a task that the body left behind may submit another as soon as one has ended.
-_POLL_EVERY = 0.05
-
-
-class ExecutorWork:
-    """The work that one async body has given to its event loop's `run_in_executor`.
-
-    Cancelling an `await` does not stop the thread behind it. That thread may still send the
-    request, so the body has not stopped until the thread has. `asyncio.to_thread` and asgiref's
-    `sync_to_async` both go through `run_in_executor`. Only the loop's own thread uses this class.
-    """
-
-    __slots__ = ("_futures", "is_cancelled", "is_closed", "was_unheard")
-
-    def __init__(self) -> None:
-        # Maps the executor's future for each piece of work to the future that the body awaits.
-        self._futures: dict[Future[Any], asyncio.Future[Any]] = {}
-        # Once `is_closed` is set, new work from the body's context is no longer tracked.
-        self.is_cancelled = self.is_closed = False
-        # True if the body never learned how some piece ended: it stopped awaiting a piece that had
-        # started, or a piece failed after the body had ended.
-        self.was_unheard = False
-
-    def add(self, piece: Future[Any], awaited: asyncio.Future[Any]) -> None:
-        self._futures[piece] = awaited
-        awaited.add_done_callback(functools.partial(self._on_awaited_done, piece))
-
-    def _on_awaited_done(self, piece: Future[Any], awaited: asyncio.Future[Any]) -> None:
-        if piece.cancel() or not awaited.cancelled():
-            self._futures.pop(piece, None)
-        else:
-            self.was_unheard = True
-
-    def is_running(self) -> bool:
-        """Whether any piece is running, or is queued and may yet run."""
-        if not self._futures:
-            return False
-        for piece, awaited in tuple(self._futures.items()):
-            if awaited.done():  # Its done callback may not have run yet.
-                self._on_awaited_done(piece, awaited)
-        return any(
-            not (piece.done() and awaited.done()) for piece, awaited in self._futures.items()
-        )
-
-    async def wait(self) -> None:
-        while self.is_running():
-            pieces = tuple(self._futures)
-            await asyncio.sleep(_POLL_EVERY)
-            self.was_unheard |= any(map(_has_failed, pieces))
-
-    def cancel(self) -> None:
-        """Keep queued pieces from starting. Those that have started cannot be stopped."""
-        self.is_cancelled = True
-        for piece in self._futures:
-            piece.cancel()
-
-
-def _has_failed(piece: Future[Any]) -> bool:
-    return piece.done() and (piece.cancelled() or piece.exception() is not None)
-
-
 # Where to track the executor work of the body that is running in this context, if there is one.
 followed: ContextVar[ExecutorWork | None] = ContextVar("temporal_once.work", default=None)
 

@@ -34,6 +34,7 @@ from temporal_once._rules.states import UNANSWERED
 from temporal_once._store.store_interface import Store, reread
 
 DEFAULT_LEASE = timedelta(seconds=30)
+_TRACING = "opentelemetry.trace"
 
 
 class RecordMissing(Exception):
@@ -146,20 +147,20 @@ class Guard:
     async def close(self) -> None:
         await self.runtime.close()
 
-    async def run(self, guarded: GuardedActivity, attempt: Attempt) -> Any:
-        """Run one attempt. Return the body's result, or a `Replay` of the stored one."""
-        try:
-            await self.require_scope(attempt.origin)
-            request = await self._request_of(guarded, attempt)
-        except BaseException as error:
-            self._fail(guarded, attempt.operation, error)
-        return await self.send(request, attempt)
+    async def run(
+        self, guarded: GuardedActivity, attempt: Attempt, request: Request | None = None
+    ) -> Any:
+        """Run one attempt. Return the body's result, or a `Replay` of the stored one.
 
-    async def send(self, request: Request, attempt: Attempt) -> Any:
-        """As `run`, for a request that has been built already."""
-        guarded, id = request.guarded, request.blank.id
+        A step passes its `request`, which it builds once for all its tries.
+        """
+        id = attempt.operation
         try:
-            loop = CallLoop(self.runtime, self._admission, request, attempt)
+            if request is None:
+                if not self._is_scoped:
+                    await self.catch_up(attempt.origin)
+                request = await self._request_of(guarded, attempt)
+            id, loop = request.blank.id, CallLoop(self.runtime, self._admission, request, attempt)
             if guarded.original and request.is_readable:
                 result = await loop.send_undo(guarded.original)
             else:
@@ -168,10 +169,8 @@ class Guard:
             self._fail(guarded, id, held.as_error())
         except BaseException as error:
             self._fail(guarded, id, error)
-        outcome = "succeeded"
-        if type(result) is Replay:
-            outcome = "assumed" if result.is_assumed else "replayed"
-        self._report(guarded, id, outcome)
+        if self._metrics.is_on or _TRACING in sys.modules:
+            self._report(guarded, id, outcomes.label_of_result(result))
         return result
 
     def _fail(self, guarded: GuardedActivity, id: str, error: BaseException) -> NoReturn:
@@ -267,7 +266,7 @@ class Guard:
 
 def _describe_span(operation: str, outcome: str) -> None:
     """Add the operation's id and outcome to the current span, if OpenTelemetry is in use."""
-    if (trace := sys.modules.get("opentelemetry.trace")) and operation:
+    if (trace := sys.modules.get(_TRACING)) and operation:
         span = trace.get_current_span()
         if span.is_recording():
             span.set_attribute("temporal_once.operation_id", operation)

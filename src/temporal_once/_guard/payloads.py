@@ -137,7 +137,9 @@ class Payloads:
                 f"The arguments of {guarded.name!r} do not fit its signature, or cannot be "
                 f"serialised ({_cause(error)})."
             ) from error
-        serialized = await (serializer.encode_json(json) if json else serializer.encode(payloads))
+        serialized = serializer.bare(json) or await serializer.encode(
+            [json_payload(json)] if json else payloads
+        )
         # Only a purge needs the namespace's id, so other records do not spend the bytes on it.
         namespace_id = self._namespace_id() if guarded.policy.retention else ""
         blank = unsaved_record(id, guarded.name, shown, origin, call, serialized, namespace_id)
@@ -274,8 +276,10 @@ class Payloads:
         """
         serializer = self.serializers.of(record)
         try:
-            serialized = await _encode_outcome(
-                serializer, serializer.json_of(result) or serializer.converter.to_payloads([result])
+            json = serializer.json_of(result)
+            serialized = serializer.bare(json) or await _encode_outcome(
+                serializer,
+                [json_payload(json)] if json else serializer.converter.to_payloads([result]),
             )
         except StoreUnavailable:
             raise
@@ -450,8 +454,8 @@ def _is_json(payload: Payload) -> bool:
     return payload.metadata.get("encoding") == b"json/plain"
 
 
-async def _encode_outcome(serializer: Serializer, outcome: bytes | list[Payload]) -> Serialized:
-    """Encode an outcome's JSON or payloads, and retry a few times if the codec fails.
+async def _encode_outcome(serializer: Serializer, outcome: list[Payload]) -> Serialized:
+    """Encode an outcome's payloads, and retry a few times if the codec fails.
 
     After each failure, a trivial value is encoded as a probe. If that fails too, the codec is down,
     and this raises `StoreUnavailable`. If only the outcome keeps failing, the codec's error is
@@ -459,8 +463,6 @@ async def _encode_outcome(serializer: Serializer, outcome: bytes | list[Payload]
     """
     for pause in _CODEC_PAUSES:
         try:
-            if isinstance(outcome, bytes):
-                return await serializer.encode_json(outcome)
             return await serializer.encode(outcome)
         except Exception as error:
             refusal = error

@@ -20,8 +20,7 @@ from temporal_once._rules.operations.proof import with_safe_times
 from temporal_once._rules.operations.record import Change, Policy, Record
 from temporal_once._rules.operations.step_calls import StepCall
 from temporal_once._rules.operations.trust import RestoreMarker, StoreStatus
-from temporal_once._rules.states import UNANSWERED
-from temporal_once._store.store_interface import Lost, Store, Written
+from temporal_once._store.store_interface import Store, Written
 from temporal_once.errors import StoreUnavailable
 
 logger = logging.getLogger("temporal_once")
@@ -34,7 +33,7 @@ COPY_IS_RUNNING = (
 # A worker remembers only its last commit in each slot of time, to check later that the store still
 # has it. A failover takes longer than a slot, so a commit from after the failover cannot displace
 # the last one from before it.
-_SLOTS_PER_SECOND = 20
+_SLOT = 0.05
 _MOST_COMMITS = 2_000
 # A jump of the database's clock by more than this many seconds counts as a step.
 _CLOCK_TOLERANCE = 0.25
@@ -46,8 +45,8 @@ class _Commit(Struct, frozen=True, gc=False):
 
     record: Record
     at: float  # When it was acknowledged, on the event loop's clock.
-    # From this time on the database's clock, the record may have been purged.
-    kept_until: float
+    clock_offset: float  # The database's clock was then ahead of the loop's by at least this.
+    retention: float | None
 
 
 class RestoreDetector:
@@ -68,9 +67,10 @@ class RestoreDetector:
         # These effects have no record, and audits have found them. They are kept in memory, so that
         # a first call needs no read to learn that it is not one of them.
         self.unrecorded: frozenset[str] = frozenset()
+        self._is_wrong = False
         self._unrecorded_revision: float | None = None
         self._markers: list[RestoreMarker] = []
-        self._commits: dict[int, _Commit] = {}
+        self._commits: dict[float, _Commit] = {}
         self._checking: asyncio.Future[None] | None = None
         self._identity: str | None = None
         # The least and the most by which the database's clock can be ahead of the event loop's, and
@@ -100,11 +100,10 @@ class RestoreDetector:
 
     def acknowledged(self, record: Record, policy: Policy, now: float) -> None:
         """Remember a commit, so that the next check can tell whether the store has lost it."""
-        commits = self._commits
-        kept_until = now + self._offset[0] + policy.retention / 2 if policy.retention else math.inf
-        commits[int(now * _SLOTS_PER_SECOND)] = _Commit(record, now, kept_until)
-        if len(commits) > _MOST_COMMITS:
-            del commits[next(iter(commits))]
+        slot = now // _SLOT
+        if slot not in self._commits and len(self._commits) >= _MOST_COMMITS:
+            del self._commits[next(iter(self._commits))]
+        self._commits[slot] = _Commit(record, now, self._offset[0], policy.retention)
 
     def seconds_since_commit(self) -> float:
         """How long ago this process last wrote a record."""
@@ -117,8 +116,7 @@ class RestoreDetector:
 
     def is_wary(self) -> bool:
         """Whether the store is known to be wrong, or a restore may not have been noticed yet."""
-        is_wrong = self.status.gap_is_open or self.status.copy_silent_at is not None
-        return is_wrong or bool(self.unrecorded) or self.checked_epoch != self._store.epoch
+        return self._is_wrong or self.checked_epoch != self._store.epoch
 
     def has_gap_since(self, known_end: float | None) -> bool:
         """Whether lost commits are under review, or `gap_ended_at` is no longer `known_end`."""
@@ -160,6 +158,8 @@ class RestoreDetector:
             self.unrecorded = await self._store.unrecorded_effects()
             self._unrecorded_revision = status.unrecorded_revision
         self.status, self.checked_epoch = status, epoch
+        has_met_a_copy = status.copy_silent_at is not None
+        self._is_wrong = status.gap_is_open or has_met_a_copy or bool(self.unrecorded)
         self._markers[: len(markers)] = [status.witness] if status.witness else []
         if lost or len(commits) > 1:
             # Forget the commits that have been checked. If none was lost, keep the latest, since
@@ -235,7 +235,7 @@ class RestoreDetector:
 
 def _is_lost(commit: _Commit, found: Record | None, now: float) -> bool:
     ours = commit.record
-    if now > commit.kept_until:
+    if commit.retention and now > commit.at + commit.clock_offset + commit.retention / 2:
         return False  # The record may have been purged, so its absence would prove nothing.
     if found is None or found.revision < ours.revision:
         return True
@@ -287,16 +287,7 @@ class CorrectedStore:
         return self._store.change_call(call, rule)
 
     def write(self, change: Change) -> Awaitable[Written]:
-        # Only an insert can come back with the record that was in its way.
-        return self._insert(change) if change.record.revision == 1 else self._store.write(change)
-
-    async def _insert(self, change: Change) -> Written:
-        written = await self._store.write(change)
-        if type(written) is Lost and written.record.state in UNANSWERED:
-            # This record's times need correcting, which takes the time at which its query began.
-            # That was not measured, so return False, and the caller reads the record again.
-            return False
-        return written
+        return self._store.write(change)
 
     async def corrected(self, record: Record, began: float) -> Record:
         """Correct a record from a query that started at `began`, on the event loop's clock."""

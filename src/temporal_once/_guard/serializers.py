@@ -84,9 +84,9 @@ class Serializer:
                 return self._write_json(value)
             json = arrived.data
             # If either encoder reproduces the payload, then no field was left to its default. Try
-            # the faster one first.
-            is_whole = _quick_json(value) == json or self._write_json(value) == json
-            return json if is_whole else None
+            # the faster one first, unless it cannot write the value.
+            is_whole = BaseModel not in kind.__mro__ and _quick_json(value) == json
+            return json if is_whole or self._write_json(value) == json else None
         except Exception:
             # The converter may still be able to write the value, or else raises a better error.
             return None
@@ -96,11 +96,11 @@ class Serializer:
         json = self.json_of(values[0]) if len(values) == 1 else None
         return [json_payload(json)] if json else self.converter.to_payloads(values)
 
-    async def encode_json(self, json: bytes) -> Serialized:
-        """Like `encode`, for one payload that holds this JSON."""
-        if self.codec is None and len(json) < INLINE_LIMIT:
+    def bare(self, json: bytes | None) -> Serialized | None:
+        """Return one payload's JSON in its short stored form, or None if it needs `encode`."""
+        if json and self.codec is None and len(json) < INLINE_LIMIT:
             return Serialized(_BARE_JSON + json, len(json) + 1)
-        return await self.encode([json_payload(json)])
+        return None
 
     async def serialize(self, values: Sequence[Any]) -> Serialized:
         return await self.encode(self.converter.to_payloads(values))

@@ -36,7 +36,7 @@ def operation_id(name: str, fields: Sequence[str], values: Sequence[Any], scope:
     `scope` names the deployment, so that two which share a provider's account never give it the
     same id. The id's last six digits come from the scope, so an audit can recognise its own.
     """
-    text = canonical(name)
+    text = _canonical_name(name)
     for position, value in enumerate(values):
         if not value and (value is None or isinstance(value, Sized)):
             raise InvalidRequest(
@@ -159,6 +159,9 @@ def canonical(value: Any) -> str:
         return f"s{len(text)}:{text}"
     tag, text = _tagged(value)
     return f"{tag}{len(text)}:{text}"
+
+
+_canonical_name = cache(canonical)
 
 
 def _tagged(value: Any) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from temporal_once._rules.operations.trust import (
 )
 from temporal_once._rules.review_kinds import ReviewKind, ReviewRequest
 from temporal_once._rules.states import SETTLED
-from temporal_once._store.store_interface import Lost, Written
+from temporal_once._store.store_interface import Written, lost_to
 from temporal_once.errors import ConfigurationError
 
 
@@ -58,7 +58,7 @@ class MemoryStore:
             if old
             else new.revision == 1
         ):
-            return Lost(replace(old, read_at=now)) if old and new.revision == 1 else False
+            return lost_to(replace(old, read_at=now)) if old and new.revision == 1 else False
         old = old or replace(new, created_at=now, claimed_at=None, stops_at=None)
         self.records[new.id] = replace(
             new,

@@ -9,6 +9,7 @@ from temporalio.exceptions import ApplicationError
 from temporal_once._rules.operations.record import Change, Definition, Record
 from temporal_once._rules.operations.step_calls import StepCall
 from temporal_once._rules.operations.trust import Caller, RestoreMarker, StoreStatus
+from temporal_once._rules.states import UNANSWERED
 from temporal_once.errors import StoreUnavailable
 
 
@@ -48,6 +49,15 @@ class Lost(Struct, frozen=True, gc=False):
 
 
 Written = bool | Lost
+
+
+def lost_to(record: Record) -> Written:
+    """Return the result of an insert that met this record.
+
+    A record that waits for an outcome is held back, so that the caller reads it again. Its times
+    must be corrected for steps of the clock, which takes the time at which its query began.
+    """
+    return False if record.state in UNANSWERED else Lost(record)
 
 
 class Records(Protocol):

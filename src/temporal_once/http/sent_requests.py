@@ -142,7 +142,7 @@ class SentRequests:
     @property
     def seconds_left(self) -> float:
         """The time until the activity's deadline or its lease expiry. Renewals extend the lease."""
-        return self._body.start_by - self._body.loop.time()
+        return self._body.time_to_start()
 
 
 def seconds_left(sent_requests: SentRequests | None) -> float:

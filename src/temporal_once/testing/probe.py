@@ -11,6 +11,7 @@ from typing import Any
 
 from temporal_once._guard.attempt import Attempt
 from temporal_once._guard.body import current_operation
+from temporal_once._guard.declarations.guarded_activity import GuardedActivity
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.payloads import Replay, Request
 from temporal_once._guard.steps.attempt_state import AttemptEnded, AttemptState
@@ -146,12 +147,15 @@ class ProbedGuard(Guard):
 
     probe: Probe
 
-    async def send(self, request: Request, attempt: Attempt) -> Any:
-        probe = self.probe
+    async def run(
+        self, guarded: GuardedActivity, attempt: Attempt, request: Request | None = None
+    ) -> Any:
+        await self.require_scope(attempt.origin)
+        probe, request = self.probe, request or await self._request_of(guarded, attempt)
         probe.requests.setdefault(request.blank.id, request)
         probe.order.append(request.blank.id)
         try:
-            result = await super().send(request, attempt)
+            result = await super().run(guarded, attempt, request)
         except RequestMismatch as error:
             probe.mistake = error
             raise

@@ -71,7 +71,6 @@ class GuardedActivity:
         self.scope = ""  # The guard sets this to the store's scope, which is hashed into every id.
         self._key_hints = [parameters.hint_at(path) if path else str for path in key_paths]
         places = [(parameters.names.index(p[0]), p[1:]) if p else (-1, ()) for p in key_paths]
-        self._key_getters = [_getter(*place) for place in places]
         self._ignore = {parameters.resolve(path, through_lists=True) for path in declaration.ignore}
         if declaration.effect_id:
             require_result_field(function, parameters.result_hint, declaration.effect_id)
@@ -116,8 +115,7 @@ class GuardedActivity:
     def key(self, args: Sequence[Any], workflow_id: str | None = None) -> Key:
         function = self.declaration.key
         if not callable(function):
-            values = (*args, workflow_id)
-            return Key(self.key_fields, [get(values) for get in self._key_getters])
+            return Key(self.key_fields, _values_at(self.policy.key_paths, (*args, workflow_id)))
         try:
             found = function(*args)
         except Exception as error:
@@ -251,16 +249,15 @@ def _changed_part(before: Mapping[str, str | None], after: Mapping[str, str | No
     return min(before.keys() ^ after.keys() or retyped, default=None)
 
 
-def _getter(position: int, steps: Path) -> Callable[[Sequence[Any]], Any]:
-    """Return a function that reads one key field from the arguments, or None if it is missing."""
-
-    def get(args: Sequence[Any]) -> Any:
+def _values_at(places: Sequence[tuple[int, Path]], args: Sequence[Any]) -> list[Any]:
+    """Read the value at each position and path in the arguments, or None where it is missing."""
+    values = []
+    for position, steps in places:
         value = args[position]
         for step in steps:
             value = value.get(step) if isinstance(value, dict) else getattr(value, step, None)
-        return value
-
-    return get
+        values.append(value)
+    return values
 
 
 def _takes_self(function: Callable[..., Any]) -> bool:

@@ -61,39 +61,19 @@ class Sender:
     because the provider might no longer dedupe a later request.
     """
 
-    __slots__ = (
-        "_attempt",
-        "_claimed",
-        "_expires",
-        "_interrupted",
-        "_loop",
-        "_overran",
-        "_policy",
-        "_record",
-        "_renewing",
-        "_request",
-        "_running",
-        "_runtime",
-        "_stop_by",
-        "_task",
-        "body",
-    )
+    _expires = -math.inf
+    _running = _renewing = _interrupted = _overran = False
 
     def __init__(
         self, runtime: Runtime, request: Request, attempt: Attempt, stop_by: float = math.inf
     ) -> None:
-        self._loop = loop = runtime.loop
-        self._runtime = runtime
-        self._request = request
-        self._attempt = attempt
-        self._policy = request.guarded.policy
-        self._stop_by = stop_by
-        self._expires = -math.inf
-        self._running = self._renewing = self._interrupted = self._overran = False
-        guarded = request.guarded
+        self._runtime, self._request, self._attempt = runtime, request, attempt
+        self._loop, self._policy, self._stop_by = runtime.loop, request.guarded.policy, stop_by
         # An item of a batch only waits, in a task, for the batch's one body.
-        in_thread = guarded.in_thread and not guarded.policy.is_batch
-        self.body = Body(loop, guarded.declaration, in_thread, 0.0, attempt.is_cancelled)
+        in_thread = request.guarded.in_thread and not self._policy.is_batch
+        self.body = Body(
+            self._loop, request.guarded.declaration, in_thread, 0.0, attempt.is_cancelled
+        )
 
     async def send(self, record: Record) -> Sent | Record:
         """Claim the record and run the body. If the claim is lost, return the newer record."""
@@ -137,12 +117,11 @@ class Sender:
         return await self._run(checkpoints)
 
     async def _run(self, checkpoints: Mapping[str, Any]) -> Sent:
-        claimed, body = self._claimed, self.body
+        body = self.body
         operation = CurrentOperation(
-            reference_of(claimed), checkpoints, self._request.original, body, self._checkpoint
+            reference_of(self._claimed), checkpoints, self._request.original, body, self._checkpoint
         )
-        self._task = asyncio.current_task(self._loop)
-        self._running = True
+        self._task, self._running = asyncio.current_task(self._loop), True
         self._runtime.hold(self)
         cut_off = (
             None

@@ -29,13 +29,8 @@ class _BatchBody(Body):
 
     items: Sequence[Body] = ()
 
-    @property
-    def start_by(self) -> float:
-        return min(item.start_by for item in self.items)
-
-    @start_by.setter
-    def start_by(self, _: float) -> None:
-        pass
+    def time_to_start(self) -> float:
+        return min(item.start_by for item in self.items) - self.loop.time()
 
 
 class BatchSend:

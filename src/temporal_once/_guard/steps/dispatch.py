@@ -56,7 +56,7 @@ class Dispatcher:
         instance, args = _bind(guarded, function, args, keywords)
 
         async def run_body(body: Body, args: Sequence[Any]) -> Any:
-            return await body.run_in_task(lambda: function(*instance, *args))
+            return await body.run_in_task(function, (*instance, *args), {})
 
         return await self._call(guarded, args, run_body, _errors_being_handled())
 

@@ -71,7 +71,7 @@ class Item:
         self._perform, self._is_claimed, self._has_started = perform, False, False
         self.tries.pause = self.tries.next_turn_in = None
         try:
-            result = await self._state.guard.send(self.request, self._attempt)
+            result = await self._state.guard.run(self.request.guarded, self._attempt, self.request)
             self.outcome = self._decoded(result) if type(result) is Replay else Applied(result)
         except AttemptEnded:
             pass  # The attempt's state has this, and raises it again.

@@ -167,15 +167,15 @@ class Change(Struct, frozen=True, gc=False):
     payloads: tuple[Serialized, ...] = ()  # These are the payloads that the record newly refers to.
     evidence: Serialized | None = None  # This is kept with the journal entry, not in the record.
     opens: tuple[ReviewRequest, ...] = ()
+    # `follows` compares these two with the stored record. `updated_before` is 0, for "unknown", if
+    # this change was made from another change's record and not from a snapshot.
+    owner_before: int | None = None
+    updated_before: float = 0.0
     closes: tuple[ReviewKind, ...] = ()
     wakes: bool = False  # If true, the workflows that wait on the operation are signalled.
     # After this many seconds the sweeper rechecks for a late request or an uncollected effect.
     recheck_in: float | None = None
     signature: Signature | None = None
-    # `follows` compares these two with the stored record. `updated_before` is 0, for "unknown", if
-    # this change was made from another change's record and not from a snapshot.
-    owner_before: int | None = None
-    updated_before: float = 0.0
     # If true, the store also writes the request to a record that had none. Other updates leave the
     # request alone.
     adds_request: bool = False

@@ -162,6 +162,10 @@ class IllegalTransition(RuntimeError):
     """A rule tried to change a state in a way that `TRANSITIONS` does not list. It is a bug."""
 
 
+# An open record waits for a call, so the sweeper has nothing to do for it either.
+_AT_REST = SETTLED | {OPEN}
+
+
 class RecordFields(TypedDict, total=False):
     """The fields of a `Record` that a rule may set through `move`."""
 
@@ -190,6 +194,7 @@ def move(
     policy: Policy,
     event: str | None,
     state: State,
+    /,
     *,
     detail: dict[str, Any] | None = None,
     stops_in: float | None = None,
@@ -207,52 +212,60 @@ def move(
     Raises:
         IllegalTransition: If the state changes, and `TRANSITIONS` does not list that change.
     """
-    if fields.get("undo", record.undo) and state in (OPEN, SUCCEEDED):
-        # An undo has closed the record. If it became `open`, a sender could claim it before the
-        # undo's next commit. If it became `succeeded`, a caller could replay its result.
-        state = VOIDED if state is OPEN else UNDOING
-    changes_state = state is not record.state
-    if changes_state and (record.state, state, event) not in _ALLOWED:
-        raise IllegalTransition(
-            f"{record.name} {record.id} cannot go from {record.state} to {state} on {event!r}."
-        )
     after = replace(
         record, state=state, revision=record.revision + 1, updated_at=record.read_at, **fields
     )
-    answered = changes_state and state not in UNANSWERED
+    if after.undo and state in (OPEN, SUCCEEDED):
+        # An undo has closed the record. If it became `open`, a sender could claim it before the
+        # undo's next commit. If it became `succeeded`, a caller could replay its result.
+        state = VOIDED if state is OPEN else UNDOING
+        after = replace(after, state=state)
+    if state is not record.state and (record.state, state, event) not in _ALLOWED:
+        raise IllegalTransition(
+            f"{record.name} {record.id} cannot go from {record.state} to {state} on {event!r}."
+        )
+    check_in, purge_in = (None, policy.retention) if state in _AT_REST else (policy.lease, None)
+    change = Change(
+        after,
+        event,
+        detail,
+        stops_in,
+        check_in,
+        purge_in,
+        payloads,
+        evidence,
+        opens,
+        record.owner,
+        0.0 if record.updated_at == record.read_at else record.updated_at,
+    )
+    is_followed_up = after.uncollected or after.rechecking_since is not None
+    if opens or is_followed_up or record.doubt or record.review or record.uncollected:
+        return _with_follow_ups(change, record, policy)
+    return change
+
+
+def _with_follow_ups(change: Change, before: Record, policy: Policy) -> Change:
+    """Add what a change means for the record's reviews, its waiting workflows and its rechecks."""
+    after = change.record
+    changes_state = after.state is not before.state
+    answered = changes_state and after.state not in UNANSWERED
     closes: tuple[ReviewKind, ...] = ()
-    if answered and record.review:
+    if answered and before.review:
         closes, after = WAITING_REVIEWS, replace(after, review=None)
-    elif changes_state and record.review == ACKNOWLEDGED:
+    elif changes_state and before.review == ACKNOWLEDGED:
         after = replace(after, review=None)
-    if after.uncollected and state is not SUCCEEDED:
+    if after.uncollected and after.state is not SUCCEEDED:
         # The effect is no longer left behind, because an undo is dealing with it.
         after = replace(after, uncollected=None)
-    if record.uncollected == REPORTED and not after.uncollected:
+    if before.uncollected == REPORTED and not after.uncollected:
         closes += (ReviewKind.UNCOLLECTED,)
     recheck_in = None
     if after.uncollected == WAITING:
         recheck_in = 0.0
     elif after.rechecking_since is not None:
         recheck_in = policy.absent_after or 0.0
-    for review in opens:
+    for review in change.opens:
         if review.kind.handling.awaits_outcome:
             after = replace(after, review=review.kind.value)
-    # An open record waits for a call, so the sweeper has nothing to do for it.
-    is_at_rest = state in SETTLED or state is OPEN
-    return Change(
-        after,
-        event,
-        detail,
-        stops_in,
-        None if is_at_rest else policy.lease,
-        policy.retention if is_at_rest else None,
-        payloads,
-        evidence,
-        opens,
-        closes,
-        answered and (record.doubt or bool(closes)),
-        recheck_in,
-        owner_before=record.owner,
-        updated_before=0.0 if record.updated_at == record.read_at else record.updated_at,
-    )
+    wakes = answered and (before.doubt or bool(closes))
+    return replace(change, record=after, closes=closes, wakes=wakes, recheck_in=recheck_in)

@@ -39,7 +39,7 @@ from temporal_once._store.db.expressions import Now, sql_literal
 from temporal_once._store.postgres.settings import SETS_LIMITS
 from temporal_once._store.schema import record_rows, search_index
 from temporal_once._store.schema.tables import journal, operations, terms
-from temporal_once._store.store_interface import Lost, Written
+from temporal_once._store.store_interface import Written, lost_to
 
 if TYPE_CHECKING:
     from temporal_once._store.postgres.libpq import DedicatedConnections
@@ -59,7 +59,7 @@ def on_libpq(connections: "DedicatedConnections") -> FastPath:
         if not result.ntuples and len(tried) == len(changes):
             return [True] * len(changes)
         rows = connections.rows(result)
-        lost = {row[0]: row[1] is not None and Lost(record_rows.to_record(row)) for row in rows}
+        lost = {row[0]: row[1] is not None and lost_to(record_rows.to_record(row)) for row in rows}
         was_tried = set(map(id, tried))
         return [lost.get(change.record.id, id(change) in was_tried) for change in changes]
 

@@ -33,6 +33,7 @@ from temporal_once._store.db.expressions import Now, sql_literal, types_of
 from temporal_once._store.schema.tables import journal, operations
 
 _STATES = {state.value: state for state in State}
+_id_of = attrgetter("record.id")
 _to_json = msgspec.json.Encoder().encode
 
 # These are the conditions of two partial indexes. SQLite uses such an index only if the query has
@@ -141,8 +142,8 @@ def first_for_each_record(changes: Sequence[Change]) -> list[Change]:
     """
     if len(changes) == 1:
         return [changes[0]]
-    first = {change.record.id: change for change in reversed(changes)}
-    return [first[id] for id in sorted(first)]
+    backwards = changes[::-1]
+    return sorted(dict(zip(map(_id_of, backwards), backwards, strict=True)).values(), key=_id_of)
 
 
 def which_won(changes: Sequence[Change], tried: Iterable[Change], written: set[str]) -> list[bool]:

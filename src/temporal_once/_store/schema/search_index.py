@@ -42,12 +42,16 @@ Indexed = Sequence[Any]
 _values_of = msgspec.json.Decoder(dict[str, str]).decode
 
 
+def _hashes(terms: Iterable[str | None]) -> set[int]:
+    return {crc32(term.encode()) % _HASHES for term in terms if term}
+
+
 def hash_of(term: str) -> int:
-    return crc32(term.encode()) % _HASHES
+    return min(_hashes([term]), default=0)
 
 
 def hashes_of(name: str, key: str, workflow_id: str | None) -> set[int]:
-    return {hash_of(term) for term in (name, workflow_id, *_values_of(key).values()) if term}
+    return _hashes((name, workflow_id, *_values_of(key).values()))
 
 
 def _quotient(number: ColumnElement[int], divisor: ColumnElement[int]) -> ColumnElement[int]:

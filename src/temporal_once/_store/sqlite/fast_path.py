@@ -20,7 +20,7 @@ from temporal_once._store.db.expressions import Now
 from temporal_once._store.schema import record_rows, search_index
 from temporal_once._store.schema.record_rows import RECORD_COLUMNS, to_record
 from temporal_once._store.schema.tables import operations, terms
-from temporal_once._store.store_interface import Lost, Written
+from temporal_once._store.store_interface import Written, lost_to
 
 # A writer takes SQLite's write lock at the start. A transaction that began by reading would fail at
 # once if that lock were busy, instead of waiting for it.
@@ -79,7 +79,7 @@ def write(cursor: DBAPICursor, changes: Sequence[Change]) -> list[Written]:
             added.append((cursor.lastrowid, record.name, record.key, record.workflow_id))
         else:
             cursor.execute(_READ, (record.id,))
-            written.append(Lost(to_record(*cursor.fetchall())))
+            written.append(lost_to(to_record(*cursor.fetchall())))
     cursor.executemany(_INDEX, search_index.term_rows(added))
     return written
 
