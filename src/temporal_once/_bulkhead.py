@@ -84,5 +84,10 @@ class Bulkhead:
             finally:
                 self._threads.release()
 
-        result = await in_daemon_thread(run)
+        try:
+            running = in_daemon_thread(run)
+        except RuntimeError:  # The process could not start a thread, so `run` will free no slot.
+            self._threads.release()
+            raise
+        result = await running
         return await result if inspect.isawaitable(result) else result
