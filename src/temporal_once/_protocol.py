@@ -27,7 +27,7 @@ WAKE_SIGNAL = "temporal_once.wake"
 GIVEN_UP_SIGNAL = "temporal_once.given_up"
 SUBJECT_SIGNAL = "temporal_once.subject"
 FLAG_ACTIVITY = "temporal_once.flag"
-REPORTED_ARGUMENTS = "arguments"  # A flag activity's report holds its call's arguments here.
+REPORTED_ARGUMENTS = "arguments"  # A report of a given-up call holds its arguments here.
 READ_ACTIVITY = "temporal_once.read_subject"
 QUERY_ACTIVITY = "temporal_once.query_subject"
 # The error type that an inbox activity raises if its worker lacks the source or its status query.

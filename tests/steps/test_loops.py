@@ -17,7 +17,7 @@ from temporal_once._store.store import SqlStore
 from temporal_once.workflow import execute, failed_with
 from tests.steps.mailing import GUESTS, step_for
 from tests.support.waiting import eventually
-from tests.workflow.conftest import failure_of, options
+from tests.workflow.conftest import Scene, failure_of, options
 
 CALLS = {
     "plain": workflow.execute_activity,
@@ -220,6 +220,31 @@ async def test_a_cancelled_call_stops_its_loop_before_the_workflow_hears(scene):
         heard_at = mailed(scene)
         await asyncio.sleep(1)
     assert mailed(scene) == heard_at == GUESTS[: len(heard_at)] != GUESTS
+
+
+async def test_steps_whose_result_is_lost_to_a_cancellation_are_reviewed(scene):
+    invite_all = loop_over(step_for(scene.gateway, "invite"), "a")
+    mailers = Scene(scene.client, f"{scene.task_queue}-mail", scene.url, scene.provider)
+    plugin = OncePlugin(scene.url, sweep_every=timedelta(seconds=1))
+
+    async def has_event(kind):
+        events = (await run.fetch_history()).events
+        return any(event.HasField(f"activity_task_{kind}_event_attributes") for event in events)
+
+    def script(order):
+        chosen = options() | {"task_queue": mailers.task_queue}
+        return workflow.execute_activity(invite_all, order, **chosen)
+
+    async with scene.worker():
+        run = await scene.start(script)
+        await eventually(lambda: has_event("scheduled"))
+    async with mailers.worker(invite_all, plugins=[plugin]):
+        await eventually(lambda: has_event("completed"))
+        await run.cancel()  # The next workflow task has both the result and the cancellation.
+        async with scene.worker():
+            await failure_of(run)
+        [review] = await eventually(scene.reviews, timeout=30)
+    assert (review.kind, mailed(scene)) == ("uncollected", ["a"])
 
 
 async def test_a_call_that_expires_settles_and_does_not_run_again(scene):

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -23,6 +24,7 @@ from temporalio.worker import (
 from temporal_once import NotSent, OncePlugin, guarded, status_query
 from temporal_once._worker import executions
 from temporal_once.workflow import execute
+from temporal_once.workflow.call import Call
 from tests.support.sdk_features import needs_patch_callback
 from tests.support.waiting import eventually
 from tests.worker.conftest import activities_in
@@ -418,6 +420,21 @@ async def test_attempts_that_an_operator_takes_away_are_not_sent(scene, controls
         scene.provider.released.set()
         assert isinstance(await failure_of(handle), ActivityError)
     assert (len(attempts), scene.ledger) == (1, [])
+
+
+@pytest.mark.parametrize("limit", [0, 5])
+async def test_a_send_that_0_1_0_gave_one_attempt_was_not_stopped(scene, monkeypatch, limit):
+    def as_in_0_1_0(call, header):
+        if header.hand_back:  # Only the call's first send asks for that.
+            return replace(call.input, retry_policy=RetryPolicy(maximum_attempts=1))
+        return as_today(call, header)
+
+    as_today, attempts = Call.input_with, []
+    monkeypatch.setattr(Call, "input_with", as_in_0_1_0)
+    scene.provider.released.set()
+    async with scene.worker(unreachable_until_released(scene, attempts)):
+        await scene.run(lambda order: execute("pay", order, **options(attempts=limit)))
+    assert (len(attempts), scene.ledger) == (2, ["pay"])
 
 
 async def test_a_paused_activity_sends_again_only_when_it_is_unpaused(scene, controls):

@@ -458,3 +458,98 @@ async def test_a_call_that_was_cancelled_before_it_was_scheduled_is_flagged(scen
         await scene.start(plain)
         [review] = await eventually(scene.reviews, timeout=20)
     assert (review.kind, scene.ledger) == ("overtaken", ["refund"])
+
+
+async def failing():
+    await workflow.sleep(1)
+    raise ApplicationError("declined")
+
+
+async def beside_a_failure(order):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(plain(order))
+        group.create_task(failing())
+
+
+def timed(*waits):
+    return asyncio.wait_for(asyncio.gather(*waits), 1)
+
+
+GOING_ON = {
+    "wait_for of gather": lambda order: timed(plain(order)),
+    "wait_for of gather of a handle": lambda order: timed(started(order)),
+    "wait_for of gather with a timer": lambda order: timed(plain(order), workflow.sleep(99)),
+    "wait_for of gather of a child": lambda order: timed(child(plain, order)),
+    "task group": beside_a_failure,
+    "gather": lambda order: asyncio.gather(plain(order), failing()),
+    "gather of a handle": lambda order: asyncio.gather(started(order), failing()),
+    "gather of execute": lambda order: asyncio.gather(WAYS["execute"](order), failing()),
+    "shield": lambda order: asyncio.wait_for(asyncio.shield(started(order)), 1),
+    "wait": lambda order: workflow.wait([started(order)], timeout=1),
+}
+
+
+@pytest.mark.parametrize("pause", [0, 4])
+async def test_a_workflow_that_stops_waiting_and_falls_back_leaves_a_review(scene, pause):
+    # A branch of `gather` that lives to get its result has heard it, whatever it does with that.
+    ways = [way for way in GOING_ON if not (pause and way in ("gather", "gather of execute"))]
+
+    def falling_back(way):
+        async def script(order):
+            with suppress(Exception):
+                await GOING_ON[way](f"{order} {way}")
+            await refund(f"{order} {way}")
+            await asyncio.sleep(pause)
+
+        script.__qualname__ += way
+        return scene.run(script)
+
+    async def reviewed():
+        orders = [review.key["order"] for review in await scene.reviews()]
+        return {order.partition(" ")[2] for order in orders}
+
+    async with worker(scene):
+        await asyncio.gather(*map(falling_back, ways))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(25):
+                while await reviewed() != set(ways):  # noqa: ASYNC110
+                    await asyncio.sleep(0.5)
+    assert await reviewed() == set(ways)
+
+
+async def test_results_that_are_waited_for_and_a_child_that_is_tidied_up_leave_no_review(scene):
+    async def script(order):
+        SCRIPTS["refund"] = refund
+        finished = await workflow.start_child_workflow(Scripted.run, args=["refund", order])
+        handles = [started(f"{order} {n}") for n in range(3)]
+        await workflow.wait(handles[:1], timeout=0.1)
+        await asyncio.gather(handles[1], workflow.wait(handles[2:]), plain(order), finished)
+        finished.cancel()
+        return await handles[0]
+
+    async with worker(scene):
+        handle = await scene.start(script)
+        assert await handle.result() == "deposit receipt"
+    events = (await handle.fetch_history()).events
+    assert not any(event.HasField("marker_recorded_event_attributes") for event in events)
+
+
+async def test_a_dropped_result_is_found_though_the_childs_call_was_never_scheduled(scene):
+    async def script(order):
+        SCRIPTS["plain"] = plain
+        elsewhere = {"task_queue": children.task_queue}
+        with suppress(TimeoutError):
+            await timed(
+                workflow.execute_child_workflow(Scripted.run, args=["plain", order], **elsewhere)
+            )
+        await refund(order)
+
+    children = Scene(scene.client, f"{scene.task_queue}-children", scene.url, scene.provider)
+    async with worker(scene):
+        await scene.run(plain)
+        handle = await scene.start(script)
+        await asyncio.sleep(3)  # The child's first workflow task then holds its cancellation.
+        async with worker(children):
+            await handle.result()
+            [review] = await eventually(scene.reviews, timeout=30)
+    assert (review.kind, scene.ledger) == ("uncollected", ["deposit", "refund"])

@@ -1,5 +1,6 @@
 """The activity through which a workflow runs an operation's status query."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -54,10 +55,13 @@ class _Status(ABC):
 
     async def _was_stopped(self, request: StatusRequest, info: activity.Info) -> bool:
         """Whether the attempts ran out early, because an operator had lowered their limit."""
-        if not (request.started_event_id and request.max_attempts > 1):
+        if not request.started_event_id or request.max_attempts == 1:
             return False
-        attempt = await self._histories.attempt_at(info, request.started_event_id)
-        return attempt is not None and attempt < request.max_attempts
+        last = await self._histories.attempt_at(info, request.started_event_id)
+        # Release 0.1.0 gave each send of `execute` a single attempt, and no header.
+        if last is None or (request.voids and not last.has_header):
+            return False
+        return last.number < (request.max_attempts or math.inf)
 
     async def _wait(
         self,

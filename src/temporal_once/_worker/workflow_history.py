@@ -7,17 +7,20 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
 from temporalio import activity
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 from temporalio.common import RawValue
+from temporalio.converter import SerializationContext, WorkflowSerializationContext
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_once._guard.runtime import RunSoFar, Scheduled
 from temporal_once._protocol import (
     FLAG_ACTIVITY,
+    GIVEN_UP_SIGNAL,
+    HEADER,
     REPORTED_ARGUMENTS,
     CallHeader,
     GivenUp,
@@ -37,6 +40,11 @@ class _Snapshot:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     began_at: float = -math.inf
     events: Sequence[HistoryEvent] = ()
+
+
+class StartedAttempt(NamedTuple):
+    number: int
+    has_header: bool  # Its activity was scheduled with a `CallHeader`.
 
 
 class Histories:
@@ -69,25 +77,42 @@ class Histories:
     async def _withdrawn(
         self, call: GivenUpCall, events: Sequence[HistoryEvent]
     ) -> Scheduled | None:
-        """Find a call that was cancelled before it was scheduled, by the flag that reports it."""
+        """Find a call that was cancelled before it was scheduled, by the run's report of it."""
         for event in events:
-            if event.activity_task_scheduled_event_attributes.activity_type.name != FLAG_ACTIVITY:
+            report = await self._report_in(event, events[0], call.workflow_id)
+            if REPORTED_ARGUMENTS not in report:
                 continue
-            flag = await self._call_in(event, events[0], call.workflow_id)
-            converter = self._client().data_converter.with_context(flag.origin.context())
-            report = converter.payload_converter.from_payload(flag.arguments[0].payload)
             [reported] = GivenUp.from_json(report).calls
-            is_the_call = reported._replace(doubt_number=call.doubt_number) == call
-            if is_the_call and REPORTED_ARGUMENTS in report:
+            if reported._replace(doubt_number=call.doubt_number) == call:
+                place = call.activity_id, call.activity, call.task_queue, call.workflow_id
                 arguments = [RawValue(each) for each in unpack(report[REPORTED_ARGUMENTS])]
-                origin = replace(
-                    flag.origin,
-                    activity_id=call.activity_id,
-                    activity_type=call.activity,
-                    activity_task_queue=call.task_queue,
-                )
-                return Scheduled(origin, arguments, flag.age)
+                return Scheduled(self._origin(events[0], *place), arguments, _age_of(event))
         return None
+
+    async def _report_in(
+        self, event: HistoryEvent, first: HistoryEvent, workflow_id: str
+    ) -> dict[str, Any]:
+        """Decode the event's report of a given-up call, to a worker or a parent, if it has one."""
+        call = event.activity_task_scheduled_event_attributes
+        signal = event.signal_external_workflow_execution_initiated_event_attributes
+        client = self._client()
+        context: SerializationContext
+        if call.activity_type.name == FLAG_ACTIVITY:
+            place = call.activity_id, FLAG_ACTIVITY, call.task_queue.name, workflow_id
+            context, payload = self._origin(first, *place).context(), call.input.payloads[0]
+        elif signal.signal_name == GIVEN_UP_SIGNAL:
+            parent, payload = signal.workflow_execution.workflow_id, signal.input.payloads[0]
+            context = WorkflowSerializationContext(namespace=client.namespace, workflow_id=parent)
+        else:
+            return {}
+        [report] = await client.data_converter.with_context(context).decode([payload])
+        return dict(report)
+
+    def _origin(
+        self, first: HistoryEvent, activity_id: str, name: str, task_queue: str, workflow_id: str
+    ) -> Origin:
+        kind = first.workflow_execution_started_event_attributes.workflow_type.name
+        return Origin(self._client().namespace, activity_id, name, task_queue, workflow_id, kind)
 
     async def run_so_far(self, workflow_id: str, run_id: str, activity: str) -> RunSoFar | None:
         """Return a run's age, its root workflow, and its calls of `activity` that gave a result."""
@@ -117,24 +142,22 @@ class Histories:
             if event.activity_task_scheduled_event_attributes.activity_type.name in activities
         ]
 
-    async def attempt_at(self, info: activity.Info, started_event_id: int) -> int | None:
-        """Return the attempt number in an `ActivityTaskStarted` event of the calling run."""
+    async def attempt_at(self, info: activity.Info, started_event_id: int) -> StartedAttempt | None:
+        """Return the attempt of an `ActivityTaskStarted` event of the calling run."""
         find = partial(_event, id=started_event_id)
-        event = find(await self._events(info.workflow_id or "", info.workflow_run_id, find))
-        return event.activity_task_started_event_attributes.attempt if event else None
+        events = await self._events(info.workflow_id or "", info.workflow_run_id, find)
+        if (event := find(events)) is None:
+            return None
+        started = event.activity_task_started_event_attributes
+        scheduled = events[started.scheduled_event_id - 1].activity_task_scheduled_event_attributes
+        return StartedAttempt(started.attempt, HEADER in scheduled.header.fields)
 
     async def _call_in(
         self, event: HistoryEvent, first: HistoryEvent, workflow_id: str
     ) -> Scheduled:
         client, call = self._client(), event.activity_task_scheduled_event_attributes
-        origin = Origin(
-            client.namespace,
-            call.activity_id,
-            call.activity_type.name,
-            call.task_queue.name,
-            workflow_id,
-            first.workflow_execution_started_event_attributes.workflow_type.name,
-        )
+        place = call.activity_id, call.activity_type.name, call.task_queue.name, workflow_id
+        origin = self._origin(first, *place)
         converter = client.data_converter.with_context(origin.context())
         payloads = call.input.payloads
         arguments = await converter.decode(payloads, [RawValue] * len(payloads))

@@ -17,7 +17,7 @@ from temporal_once._guard.declarations.with_steps import StepsDeclaration
 from temporal_once._protocol import CallHeader, FailureMetadata, GivenUpCall
 from temporal_once.workflow import failures
 from temporal_once.workflow.failures import cause_of, failed_with, is_cancellation
-from temporal_once.workflow.given_up import Effect
+from temporal_once.workflow.given_up import Effect, LateResult
 from temporal_once.workflow.replay import recorded
 from temporal_once.workflow.run import Declared, Run
 
@@ -103,7 +103,7 @@ class Call:
         self.args = _sdk.scheduled_arguments(self.activity) or serialized(
             self.activity, input.args, self.task_queue
         )
-        self._activity_id = input.activity_id or str(_sdk.last_activity_number())
+        self.activity_id = input.activity_id or str(_sdk.last_activity_number())
         if self.run.given_up and self._flags_keys():
             self.run.given_up.drop_oldest()
         self.run.without_result[self._number] = self.activity, ""
@@ -174,16 +174,22 @@ class Call:
     def note_late_result(self) -> None:
         """Note a result that came despite a cancellation, which this run's parent may not hear."""
         self._doubt_number = self.run.next_number("doubt")
-        self.run.late_result = self._as_given_up(None)
+        self.run.late_result = LateResult(self._as_given_up(None), self.args)
 
-    def report_at_close_if(self, is_cancelled: Callable[[], bool]) -> None:
-        """Have the call's key flagged if the run closes while the call's task is being cancelled.
+    def report_at_close_unless_heard(self) -> None:
+        """Have the key flagged if the run closes before the workflow has had the call's outcome.
 
-        `execute` learns of a cancellation only when its task resumes, which may be too late.
+        That happens if whatever waited for the call has gone on, as `gather` does when another
+        branch fails. A cheap effect needs no review.
         """
+        if self._number not in self.run.reports_at_close:
+            self.report_at_close_if(lambda: self.run.is_effect(self.activity, self.task_queue))
+
+    def report_at_close_if(self, is_unheard: Callable[[], bool]) -> None:
+        """Have the call's key flagged when the run closes, if `is_unheard` then says so."""
 
         def report() -> None:
-            if is_cancelled():
+            if is_unheard():
                 self._note_doubt()
                 self._report_doubt()
 
@@ -207,8 +213,8 @@ class Call:
         # The call is not in the list if its activity is unguarded, or if a later call with the same
         # request has had the result. There is then nothing to flag.
         is_wanted = given_up.has(self._digest())
-        name, args = f"doubt-{self._number}", self.args if call.is_found_by_arguments else ()
-        given_up.report(call, self.made_at, beside, name, is_wanted=is_wanted, args=args)
+        name = f"doubt-{self._number}"
+        given_up.report(call, self.made_at, beside, name, is_wanted=is_wanted, args=self.args)
 
     def note_given_up(self, failure: BaseException) -> None:
         """Note that the call has ended "not applied", with its key still open to other calls."""
@@ -236,13 +242,13 @@ class Call:
         info, operation = workflow.info(), self.operation if self.is_recorded else ""
         place = self.activity, self.task_queue or info.task_queue, info.workflow_id, info.run_id
         if self.has_steps:
-            name = self.name or self._activity_id
+            name = self.name or self.activity_id
             return GivenUpCall(*place, doubt_number=self._doubt_number, call_with_steps=name)
         return GivenUpCall(
             *place,
             operation,
             0 if operation else getattr(failure, "scheduled_event_id", 0),
-            "" if operation else self._activity_id,
+            "" if operation else self.activity_id,
             doubt_number=self._doubt_number if failure is None else 0,
             local_name=self.name if self.is_local and not operation else "",
         )

@@ -1,7 +1,7 @@
 """Lets a cancelled call return its result first, without the cancellation being lost.
 
 asyncio has no public way to ask which task waits for which, so this module reads the private
-attributes `_callbacks`, `_fut_waiter` and `_children`.
+attributes `_callbacks`, `_fut_waiter` and `_children`, and the names of two of its callbacks.
 """
 
 import asyncio
@@ -77,10 +77,16 @@ class DeferredCancellation:
         """For each of those tasks, how often it had been cancelled before this cancellation."""
         self._cancellers: set[asyncio.Task[Any]] = set()
         self._gatherers: set[asyncio.Task[Any]] = set()
+        self._has_other_readers = False
 
-    def note(self, waiter: asyncio.Task[Any] | None) -> None:
-        """Remember which tasks the cancellation came through. Call it from within `cancel`."""
+    def note(self, waiter: asyncio.Task[Any] | None, callbacks: Sequence[object] = ()) -> None:
+        """Remember which tasks the cancellation came through. Call it from within `cancel`.
+
+        `callbacks` are the done callbacks of what is being cancelled.
+        """
         self._tasks = _chain_from(waiter) or self._tasks
+        outermost = callbacks_of(self._tasks[-1]) if self._tasks else callbacks
+        self._has_other_readers |= not all(map(resumes_a_task, outermost))
         for task in self._tasks:
             self._earlier.setdefault(task, task.cancelling() - 1)
         if canceller := asyncio.current_task():
@@ -90,15 +96,20 @@ class DeferredCancellation:
     def may_hide_result(self, waiters: Sequence[object]) -> bool:
         """Whether the code that cancelled the call may never see the result that it now has.
 
-        A task that is cancelled in `gather`, `wait_for` or a task group passes the cancellation
-        on, and then throws away what comes back. A task that has cancelled the call, or a task
-        around it, may also have stopped waiting for it.
+        The result counts as seen only if it goes straight back to a task that waits for it. What
+        else may wait, such as `gather` or a task group, throws results away after a cancellation or
+        a failure. A task that has cancelled the call, or a task around it, may also have stopped
+        waiting for it.
         """
-        indirect = (self._cancellers | self._gatherers).difference(self._tasks)
-        if any(task.cancelling() for task in indirect):
+        if self._has_other_readers or self.was_passed_on():
             return True
         is_awaited = callbacks_of(self._tasks[-1]) if self._tasks else waiters
         return bool(self._cancellers.difference(self._tasks)) and not is_awaited
+
+    def was_passed_on(self) -> bool:
+        """Whether a task that is itself being cancelled, as in `wait_for`, cancelled the call."""
+        indirect = (self._cancellers | self._gatherers).difference(self._tasks)
+        return any(task.cancelling() for task in indirect)
 
     def deliver_at_next_wait(self, may_drop: Callable[[], bool]) -> None:
         """Let the waiting tasks take the result, then cancel the innermost that has not finished.
@@ -121,6 +132,12 @@ class DeferredCancellation:
         if self._tasks:
             loop = asyncio.get_running_loop()
             loop.call_soon(loop.call_soon, loop.call_soon, deliver)
+
+
+def resumes_a_task(callback: object) -> bool:
+    """Whether a done callback is that of an `await`, or of a `wait` or `wait_for` still waiting."""
+    name = getattr(getattr(callback, "func", callback), "__name__", None)
+    return bool(_task_woken_by(callback)) or name in ("_on_completion", "_release_waiter")
 
 
 def _task_woken_by(callback: object) -> asyncio.Task[Any] | None:

@@ -49,21 +49,26 @@ def keep_result_of(child: workflow.ChildWorkflowHandle[Any, Any]) -> None:
 
 
 def hiding_check(
-    child: workflow.ChildWorkflowHandle[Any, Any], *, but: object, on_cancel: Callable[[], None]
+    child: workflow.ChildWorkflowHandle[Any, Any], *, but: object, on_cancel: Callable[[bool], None]
 ) -> Callable[[], bool]:
     """Return a function that says whether the code which cancelled the child will miss its result.
 
     `but` is a done callback of the library's own, which does not count as waiting for the child.
+    `on_cancel` is called when a child that has ended is cancelled. It is told whether the canceller
+    is passing on a cancellation of its own. Any other canceller is only tidying up.
     """
     cancel_child, cancellation = child.cancel, DeferredCancellation()
 
+    def callbacks() -> list[object]:
+        return [callback for callback in callbacks_of(child) if callback is not but]
+
     def cancel(msg: Any | None = None) -> bool:
         if workflow.in_workflow():
-            cancellation.note(cancelled_task_awaiting(child))
+            cancellation.note(cancelled_task_awaiting(child), callbacks())
             # The child may have ended already, with its result still on the way to that code.
             if child.done():
-                on_cancel()
+                on_cancel(cancellation.was_passed_on())
         return cancel_child(msg)
 
     child.cancel = cancel  # type: ignore[method-assign]
-    return lambda: cancellation.may_hide_result([c for c in callbacks_of(child) if c is not but])
+    return lambda: cancellation.may_hide_result(callbacks())

@@ -111,7 +111,10 @@ async def execute(
     task = asyncio.current_task()
     assert task is not None
     earlier_cancellations = task.cancelling()
-    call.report_at_close_if(lambda: bool(task.cancelling()))
+    # A cancellation shows only when this task resumes, and the run may close before that.
+    call.report_at_close_if(
+        lambda: bool(task.cancelling()) or call.run.is_effect(call.activity, call.task_queue)
+    )
     try:
         result = await _outcome(call)
     except (Exception, asyncio.CancelledError) as error:

@@ -52,13 +52,20 @@ class Effect(NamedTuple):
     task_queue: str | None
 
 
+class LateResult(NamedTuple):
+    """A call that gave its result although it had been cancelled."""
+
+    call: GivenUpCall
+    args: Sequence[RawValue] = ()
+
+
 class RunState(Protocol):
     """What the given-up calls need to know of their workflow run."""
 
     guarded_queues: set[str]
     ended_at: dict[Effect, float]
     hides_child_result: dict[str, Callable[[], bool]]
-    late_result: GivenUpCall | None
+    late_result: LateResult | None
 
     def has_store(self) -> bool: ...
 
@@ -133,7 +140,8 @@ class GivenUpCalls:
         [call] = told.calls
         is_hidden = self._run.hides_child_result.get(message["child"], lambda: True)
         if message.get("has_result") and not is_hidden():
-            self._run.late_result = call  # This run will hear of it, but its own parent may not.
+            # This run will hear of it, but its own parent may not.
+            self._run.late_result = LateResult(call)
             return
         if message.get("has_result"):
             self._lost_results.add(message["child"])
@@ -147,15 +155,21 @@ class GivenUpCalls:
         self.report(call, made_at, beside, f"signal-{self._signals}", is_wanted=True)
 
     def note_lost_result(
-        self, name: str, task_queue: str, child: workflow.ChildWorkflowHandle[Any, Any]
+        self,
+        name: str,
+        task_queue: str,
+        child: workflow.ChildWorkflowHandle[Any, Any],
+        *,
+        is_wanted: bool,
     ) -> None:
         """Report a child that completed without noticing that this run had stopped waiting."""
         if child.id not in self._lost_results:
             self._lost_results.add(child.id)
             number, run = len(self._lost_results), child.first_execution_run_id or ""
             call = GivenUpCall(name, task_queue, child.id, run, doubt_number=1, is_whole_run=True)
-            self.add(call, None)
-            self.report(call, workflow.time(), [], f"child-{number}", is_wanted=True)
+            if is_wanted:
+                self.add(call, None)
+            self.report(call, workflow.time(), [], f"child-{number}", is_wanted=is_wanted)
 
     def report(
         self,
@@ -171,20 +185,20 @@ class GivenUpCalls:
 
         It is needed if the call is in doubt, or if other effects ran `beside` it, since no later
         activity may come to carry it in a header. `name` makes the recorded choices unique.
-
-        Give the call's `args` if its key can be found only from them. A call that is cancelled in
-        the workflow task that made it leaves no event, so they would be in no history otherwise.
         """
         if recorded(f"once-flag-{name}", is_wanted and (bool(beside) or call.is_in_doubt)):
             self._start(self._flag(call, beside, args))
         self._tell_parent(call, name, is_wanted, made_at=made_at)
 
-    def offer_to_parent(self, call: GivenUpCall) -> None:
+    def offer_to_parent(self, late: LateResult) -> None:
         """Tell the parent of a call that gave its result after the parent had cancelled this run.
 
         The run is about to return a result. Only the parent knows whether anything will read that.
         """
-        self._tell_parent(call, "result", True, made_at=workflow.time(), has_result=True)
+        more = _reported_arguments(*late)
+        self._tell_parent(
+            late.call, "result", True, made_at=workflow.time(), has_result=True, **more
+        )
 
     def _tell_parent(self, call: GivenUpCall, name: str, is_wanted: bool, **more: object) -> None:
         info = workflow.info()
@@ -201,9 +215,8 @@ class GivenUpCalls:
     async def _flag(
         self, call: GivenUpCall, beside: list[Effect], args: Sequence[RawValue]
     ) -> None:
-        queues, report = self._queues_with_store(call, beside), GivenUp([call]).as_json()
-        if args and sum(each.payload.ByteSize() for each in args) <= _MOST_REPORTED_BYTES:
-            report[REPORTED_ARGUMENTS] = pack([each.payload for each in args])
+        queues = self._queues_with_store(call, beside)
+        report = GivenUp([call]).as_json() | _reported_arguments(call, args)
         while queues:
             try:
                 await workflow.execute_activity(
@@ -252,6 +265,16 @@ class GivenUpCalls:
         while not all(report.done() for report in self._reports):
             with suppress(asyncio.CancelledError):
                 await workflow.wait_condition(lambda: all(each.done() for each in self._reports))
+
+
+def _reported_arguments(call: GivenUpCall, args: Sequence[RawValue]) -> dict[str, str]:
+    """Return what a report must hold so that workers can find the call's key in this history.
+
+    A call that is cancelled in the workflow task that made it leaves no event of its own.
+    """
+    payloads = [argument.payload for argument in args] if call.is_found_by_arguments else []
+    fits = sum(payload.ByteSize() for payload in payloads) <= _MOST_REPORTED_BYTES
+    return {REPORTED_ARGUMENTS: pack(payloads)} if payloads and fits else {}
 
 
 async def _tell(parent: str, message: dict[str, Any]) -> None:

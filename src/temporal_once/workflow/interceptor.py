@@ -30,7 +30,12 @@ from temporal_once._guard.declarations.with_steps import StepsDeclaration, steps
 from temporal_once._protocol import FLAG_ACTIVITY, GIVEN_UP_HEADER, HEADER
 from temporal_once.workflow import failures
 from temporal_once.workflow.call import Call, Input
-from temporal_once.workflow.cancellation import DeferredCancellation, Waiter, cancelled_waiter
+from temporal_once.workflow.cancellation import (
+    DeferredCancellation,
+    Waiter,
+    cancelled_waiter,
+    resumes_a_task,
+)
 from temporal_once.workflow.children import hiding_check, keep_result_of
 from temporal_once.workflow.failures import failed_with
 from temporal_once.workflow.given_up import Effect
@@ -128,10 +133,10 @@ class _Outbound(WorkflowOutboundInterceptor):
             if _sdk.has_completed(child) and input.id in run.children_without_result:
                 run.children_without_result.remove(input.id)
 
-        def report_if_hidden() -> None:
+        def report_if_hidden(is_wanted: bool = True) -> None:
             if workflow.in_workflow() and _sdk.has_completed(child) and is_hidden():
                 queue = input.task_queue or workflow.info().task_queue
-                given_up.note_lost_result(input.workflow, queue, child)
+                given_up.note_lost_result(input.workflow, queue, child, is_wanted=is_wanted)
 
         keep_result_of(child)
         is_hidden = hiding_check(child, but=note_end, on_cancel=report_if_hidden)
@@ -172,9 +177,9 @@ class _Handle(asyncio.Future[Any]):
         self._waiters: list[Waiter] = []
         self._settling: asyncio.Task[Any] | None = None
         self._deferred: DeferredCancellation | None = None
-        self._has_seen_first = False
+        self._has_seen_first = self._was_awaited = False
         self._is_unread = False
-        """Whether its result came while nothing waited for it. The workflow may yet read it."""
+        """Whether its result has come, and counts as unheard until the workflow reads it."""
         self._first = call.send()
         self._first.add_done_callback(lambda _: self._catch_up())
 
@@ -217,6 +222,9 @@ class _Handle(asyncio.Future[Any]):
         task = asyncio.current_task()
         waiter = Waiter(fn, task.cancelling() if task else 0)
         self._waiters.append(waiter)
+        if not (self._was_awaited or super().done()):
+            self._was_awaited = True
+            self._call.report_at_close_unless_heard()
 
         def relay(_: object) -> None:
             if not self.done():
@@ -238,7 +246,8 @@ class _Handle(asyncio.Future[Any]):
         # When the SDK evicts a run from its cache, it cancels its tasks from outside the workflow.
         if workflow.in_workflow():
             self._call.note_cancellation()
-            self._cancellation.note(cancelled_waiter(self._waiters))
+            callbacks = [waiter.callback for waiter in self._waiters]
+            self._cancellation.note(cancelled_waiter(self._waiters), callbacks)
         if self._abandons:
             return (self._settling or self._first).cancel(msg)
         self._first.cancel(msg)
@@ -357,14 +366,17 @@ class _Handle(asyncio.Future[Any]):
         self.set_result(result)
         if was_cancelled:
             self._defer_cancellation()
+        elif self._was_awaited and not any(resumes_a_task(each.callback) for each in self._waiters):
+            # A `gather` reads the result only if it is still waiting.
+            self._is_unread = True
+            self._call.report_at_close_unless_heard()
 
     def _defer_cancellation(self) -> None:
         call = self._call
+        call.note_late_result()
         if self._cancellation.may_hide_result(self._waiters):
             self._is_unread = not self._waiters
             call.note_unheard_result()
-        else:
-            call.note_late_result()
         self._cancellation.deliver_at_next_wait(lambda: call.decide("withdrawn", True))
 
     def _fail(self, error: BaseException) -> None:

@@ -13,9 +13,8 @@ from temporal_once._protocol import (
     READ_ACTIVITY,
     WAKE_SIGNAL,
     FailureMetadata,
-    GivenUpCall,
 )
-from temporal_once.workflow.given_up import Effect, GivenUpCalls
+from temporal_once.workflow.given_up import Effect, GivenUpCalls, LateResult
 from temporal_once.workflow.replay import recorded
 
 Declared = Declaration | StepsDeclaration
@@ -45,7 +44,7 @@ class Run:
         self.children_without_result: list[str] = []
         self.hides_child_result: dict[str, Callable[[], bool]] = {}
         """For each open child, whether this run has cancelled it and will not see its result."""
-        self.late_result: GivenUpCall | None = None
+        self.late_result: LateResult | None = None
         """The run's last call, if it was cancelled and gave a result all the same."""
         self.guarded_queues: set[str] = set()
         """The task queues that have run a guarded activity for this run, and so have the store."""

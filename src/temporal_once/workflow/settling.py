@@ -55,7 +55,8 @@ class _Settlement:
 
     async def run(self, failure: BaseException) -> Any:
         call = self._call
-        call.name = call.name or getattr(failure, "activity_id", "") or "unsent"
+        # A bare cancellation names no activity, although one may have run and even completed.
+        call.name = call.name or getattr(failure, "activity_id", "") or call.activity_id
         status = StatusActivity(call, failure)
         while True:
             self._note_attempts(failure, self._attempts_allowed)
@@ -249,9 +250,6 @@ class _Settlement:
     def _may_retry(self, failure: BaseException) -> bool:
         """Whether the retry policy and the time left allow a retry, the limit on attempts aside."""
         cause, state = cause_of(failure), getattr(failure, "retry_state", None)
-        if state is RetryState.MAXIMUM_ATTEMPTS_REACHED and not self._attempts_allowed:
-            # The call itself set no limit on attempts, so an operator set one to stop it.
-            return False
         if isinstance(cause, ApplicationError):
             metadata = FailureMetadata.on(cause)
             is_final = cause.non_retryable and not (metadata and metadata.handed_back)
