@@ -176,6 +176,10 @@ class Locked(Rejected):
     """Another transaction holds a lock that this one needs. Nothing was written."""
 
 
+class Vanished(Rejected):
+    """The database answers, and lacks a record that it had."""
+
+
 def is_unstorable(error: BaseException) -> bool:
     """Whether the database refused the data itself, so that trying again cannot help."""
     return isinstance(error, StoreUnavailable) and error.non_retryable
@@ -198,7 +202,7 @@ async def reread(store: Records, record: Record) -> Record:
     """Return a fresh snapshot of the record, or the record itself if it was never saved."""
     found = await store.read(record.id)
     if found is None and record.revision:
-        raise StoreUnavailable(
+        raise Vanished(
             f"The record of {record.name} {record.id} vanished while in use. Its retention is too "
             "short, or the database was restored from a backup."
         )

@@ -118,28 +118,39 @@ class Histories:
         """Return a run's age, its root workflow, and its calls of `activity` that gave a result."""
         if not (events := await self._events(workflow_id, run_id)):
             return None
-        completed = {e.activity_task_completed_event_attributes.scheduled_event_id for e in events}
-        returned = [
-            await self._call_in(event, events[0], workflow_id)
-            for event in events
-            if event.event_id in completed
-            and event.activity_task_scheduled_event_attributes.activity_type.name == activity
-        ]
+        returned = await self._calls_in(events, workflow_id, [activity], with_result=True)
         root = events[0].workflow_execution_started_event_attributes.root_workflow_execution
         return RunSoFar(_age_of(events[0]), returned, root.workflow_id)
 
     async def calls_of(
-        self, workflow_id: str, run_id: str, activities: Collection[str]
+        self,
+        workflow_id: str,
+        run_id: str,
+        activities: Collection[str],
+        *,
+        with_result: bool = False,
     ) -> list[Scheduled]:
-        """Return the run's calls of these activities, whatever became of them.
+        """Return the run's calls of these activities, or only those that gave a result.
 
         Local activities are missing, because a history does not hold their arguments.
         """
         events = await self._events(workflow_id, run_id)
+        return await self._calls_in(events, workflow_id, activities, with_result=with_result)
+
+    async def _calls_in(
+        self,
+        events: Sequence[HistoryEvent],
+        workflow_id: str,
+        activities: Collection[str],
+        *,
+        with_result: bool,
+    ) -> list[Scheduled]:
+        completed = {e.activity_task_completed_event_attributes.scheduled_event_id for e in events}
         return [
             await self._call_in(event, events[0], workflow_id)
             for event in events
             if event.activity_task_scheduled_event_attributes.activity_type.name in activities
+            and (event.event_id in completed or not with_result)
         ]
 
     async def attempt_at(self, info: activity.Info, started_event_id: int) -> StartedAttempt | None:

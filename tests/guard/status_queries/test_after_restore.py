@@ -53,6 +53,20 @@ async def test_a_worker_misses_its_own_last_commit_with_no_witness(rig):
     assert await rig.review_kinds() == ["lost_commits"]
 
 
+async def test_a_sender_whose_claim_is_lost_does_not_wait_out_its_timeout(rig):
+    async def applied_and_lost(provider):
+        await lose_everything(rig, node)
+        return provider.apply()
+
+    provider = Provider(applied_and_lost)
+    node = await rig.node(provider.charge, lease=1)
+    with pytest.raises(OutcomeUnknown):
+        await asyncio.wait_for(node.call(provider.charge, timeout=3600), 20)
+
+    assert await node.call(provider.charge, attempt=2) == "receipt 1"
+    assert (len(provider.ledger), await rig.review_kinds()) == (1, ["lost_commits"])
+
+
 async def test_a_healthy_call_asks_and_reads_nothing(rig):
     provider = Provider()
     node = await rig.node(provider)

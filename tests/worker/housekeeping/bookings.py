@@ -96,6 +96,8 @@ class Script:
                 case ["try", name, item]:
                     with suppress(ActivityError):
                         await workflow.execute_activity(name, item, **ONE_ATTEMPT)
+                case ["stall", name, item]:
+                    await workflow.execute_activity(name, item, task_queue="nobody", **ONE_ATTEMPT)
                 case [name, item]:
                     await workflow.execute_activity(name, item, **ONE_ATTEMPT)
 

@@ -48,6 +48,17 @@ async def test_which_effects_of_a_terminated_run_count(client, task_queue, datab
     assert summaries["childs"].startswith("A parent of its workflow")
 
 
+async def test_a_normal_ending_needs_no_review_of_an_effect_that_another_try_heard(desk):
+    twice = {"run_timeout": SOON, "retry_policy": RetryPolicy(maximum_attempts=2), "kind": Poller}
+    runs = [
+        await desk.start("heard", "book heard, wait", "stall book heard", **twice),
+        await desk.start("heard later", "stall book later", "book later, wait", **twice),
+    ]
+    await asyncio.gather(*(run.result() for run in runs), return_exceptions=True)
+
+    await desk.has_judged_everything()
+
+
 async def test_a_run_answers_for_those_it_continues_and_not_for_earlier_business(desk):
     await (await desk.start("reused", "book earlier", "wait")).result()
     await cut_short(desk, "reused", "book earlier", "wait")

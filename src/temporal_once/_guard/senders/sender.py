@@ -19,7 +19,7 @@ from temporal_once._rules.operations.callers import reference_of
 from temporal_once._rules.operations.record import Change, Record
 from temporal_once._rules.operations.sending import Outcome, OutcomeKind
 from temporal_once._rules.states import APPLIED, State
-from temporal_once._store.store_interface import Lost, is_unstorable, reread, update
+from temporal_once._store.store_interface import Lost, Vanished, is_unstorable, reread, update
 from temporal_once.errors import InvalidRequest, NotSent, OutcomeUnknown, StoreUnavailable
 
 # For how many seconds a worker keeps trying to store an outcome while the store or the codec is
@@ -241,16 +241,28 @@ class Sender:
         self._runtime.release(self)
 
     async def _outlast_outage(self, result: Any, error: BaseException | None) -> Sent:
-        """Keep trying to record the outcome, in a background task that can outlive the attempt."""
-        recording = self._runtime.spawn(self._record_patiently(result, error))
+        """Keep trying to record the outcome, in a background task that can outlive the attempt.
+
+        The attempt does not wait for a record that a restore has lost. Only another call can store
+        that again, which may have to be this one's own retry.
+        """
+        has_vanished = self._loop.create_future()
+        recording = self._runtime.spawn(self._record_patiently(result, error, has_vanished))
         if not self._attempt.is_cancelled():
             step = self._attempt.step
-            until = step.waits_until if step else self._attempt.deadline
-            await asyncio.wait([recording], timeout=max(until - self._loop.time(), 0))
+            left = (step.waits_until if step else self._attempt.deadline) - self._loop.time()
+            await asyncio.wait(
+                [recording, has_vanished], timeout=max(left, 0), return_when=asyncio.FIRST_COMPLETED
+            )
         sent: Sent | None = recording.result() if recording.done() else None
         return sent or Sent(self._claimed, result, error)
 
-    async def _record_patiently(self, result: Any, error: BaseException | None) -> Sent | None:
+    async def _record_patiently(
+        self,
+        result: Any,
+        error: BaseException | None,
+        has_vanished: asyncio.Future[None] | None = None,
+    ) -> Sent | None:
         give_up = self._loop.time() + _OUTCOME_PATIENCE
         pauses = self._runtime.pauses()
         while self._loop.time() < give_up:
@@ -258,6 +270,8 @@ class Sender:
                 return await self._record_outcome(result, error)
             except StoreUnavailable as outage:
                 logger.warning("Cannot record operation %s: %s", self._claimed.id, outage.message)
+                if isinstance(outage, Vanished) and has_vanished and not has_vanished.done():
+                    has_vanished.set_result(None)
                 if outage.non_retryable:
                     break
             await asyncio.sleep(next(pauses))

@@ -67,6 +67,7 @@ class Findings(msgspec.Struct):
     has_timed_out: bool = False
     # This is false before the first look, and while a child that outlived the run is still open.
     is_complete: bool = False
+    is_normal: bool = False  # The workflow's type is declared to end in this way.
 
 
 class ScanProgress(NamedTuple):

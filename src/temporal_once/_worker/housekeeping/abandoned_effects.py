@@ -116,12 +116,14 @@ class _Look:
         senders = {r.id: ancestors.get(sender := callers.sending_run(r), sender) for r in at_stake}
         awaited = {child.ancestor_run_id for child in below if child.is_open}
         others = await self._other_senders({*senders.values(), *awaited})
-        replayed = await self._replayed([r for r in at_stake if senders[r.id] in others])
+        replayed = await self._called_in_line(
+            self._run.run_id, [r for r in at_stake if senders[r.id] in others]
+        )
         ours = [r for r in at_stake if senders[r.id] not in others or r.id in replayed]
         findings.effects = [record.id for record in ours]
         findings.workflows = sorted({run.id} | {record.workflow_id or run.id for record in ours})
         findings.has_timed_out = run.status is WorkflowExecutionStatus.TIMED_OUT
-        findings.is_complete = not awaited - others
+        findings.is_complete, findings.is_normal = not awaited - others, ending.is_normal
 
     async def _other_senders(self, senders: Collection[str | None]) -> set[str]:
         """Return those of these runs whose business the closed run does not carry on."""
@@ -136,19 +138,25 @@ class _Look:
             return {id for id in others if await self._lineage.describe(id)}
         return others
 
-    async def _replayed(self, records: Sequence[Record]) -> set[str]:
-        """Return the ids of those that the closed run has called, or a run that it carries on."""
-        left = {record.id: record for record in records}
-        run_id, forebears = self._run.run_id, self._lineage.forebears(self._run.run_id)
+    async def _called_in_line(
+        self, run_id: str, records: Sequence[Record], *, with_result: bool = False
+    ) -> set[str]:
+        """Return the ids of those that the run has called, or a run that it carries on."""
+        left, forebears = {record.id: record for record in records}, self._lineage.forebears(run_id)
         for _ in range(_MOST_HISTORIES):
-            for id in await self._called_by(run_id, list(left.values())):
+            for id in await self._called_by(run_id, list(left.values()), with_result=with_result):
                 del left[id]
             if not (left and (run_id := await anext(forebears, ""))):
-                return {record.id for record in records} - left.keys()
-        # The line is too long to read in one look, and any of its runs may have called them.
-        return {record.id for record in records}
+                break
+        else:
+            # The line is too long to read in one look. Any of its runs may have called the rest,
+            # but none is known to have had their results.
+            left = left if with_result else {}
+        return {record.id for record in records} - left.keys()
 
-    async def _called_by(self, run_id: str, records: Sequence[Record]) -> set[str]:
+    async def _called_by(
+        self, run_id: str, records: Sequence[Record], *, with_result: bool = False
+    ) -> set[str]:
         """Return the ids of those of these operations that the run or its children have called."""
         if not records:
             return set()
@@ -161,7 +169,7 @@ class _Look:
         ]
         called = set()
         for caller in [(self._run.workflow_id, run_id), *callers_below]:
-            for call in await histories.calls_of(*caller, activities):
+            for call in await histories.calls_of(*caller, activities, with_result=with_result):
                 called.add(await keys.operation_of(call))
         return {record.id for record in records if record.id in called}
 
@@ -215,6 +223,10 @@ class _Look:
                 # The heir may be reset in turn, or be about to get a review that covers both runs.
                 return dict.fromkeys((r.id for r in standing), WorkflowExecutionStatus.RUNNING)
         takers: dict[str, WorkflowExecutionStatus] = {}
+        if findings.is_normal:
+            # Only unheard effects count then, and a retry or an earlier run may have heard them.
+            heard = await self._called_in_line(findings.heir, standing, with_result=True)
+            takers = dict.fromkeys(heard, WorkflowExecutionStatus.COMPLETED)
         for later in await self._later_runs(findings.heir):
             left = [
                 r for r in standing if takers.get(r.id) is not WorkflowExecutionStatus.COMPLETED
