@@ -196,6 +196,17 @@ def last_activity_number() -> int:
     return number
 
 
+def resumes_a_task(callback: object) -> bool:
+    """Whether a done callback is that of an `await`, or of a `wait` or `wait_for` still waiting.
+
+    The two names are private ones, of the SDK's `workflow.wait` and of asyncio's `wait_for`.
+    """
+    if isinstance(getattr(callback, "__self__", None), asyncio.Task):
+        return True
+    name = getattr(getattr(callback, "func", callback), "__name__", None)
+    return name in ("_on_completion", "_release_waiter")
+
+
 def has_completed(child: workflow.ChildWorkflowHandle[Any, Any]) -> bool:
     """Whether the child's result has arrived, even if its handle has yet to pass it on."""
     result: asyncio.Future[Any] = child._result_fut  # type: ignore[attr-defined]

@@ -26,12 +26,12 @@ def url(postgres_url):
     return postgres_url
 
 
-def worker(scene, **more):
+def worker(scene, deposit_takes=2.5, **more):
     @guarded(key="order")
     @activity.defn(name="deposit")
     async def slow(order: str) -> str:
         receipt = await scene.gateway.send(order, "deposit")
-        await asyncio.sleep(2.5)
+        await asyncio.sleep(deposit_takes)
         return receipt
 
     plugin = OncePlugin(scene.url, sweep_every=timedelta(seconds=1))
@@ -77,9 +77,10 @@ async def test_a_second_call_that_is_cancelled_too_has_not_heard_either(scene):
         plain_call = workflow.start_activity("deposit", order, cancellation_type=ABANDON, **PATIENT)
         await workflow.sleep(0.1)
         plain_call.cancel()
-        await workflow.sleep(3)  # Its attempt is given the stored result meanwhile.
+        await workflow.sleep(8)  # Its attempt is given the stored result meanwhile.
 
-    async with worker(scene):
+    # The first deposit must outlast both timers, or the second call has its result in time.
+    async with worker(scene, deposit_takes=7):
         await scene.run(hurried(WAYS["abandoned"], again))
         [review] = await eventually(scene.reviews)
     assert (review.kind, scene.ledger) == ("uncollected", ["deposit"])

@@ -170,7 +170,10 @@ class Guard:
         except BaseException as error:
             self._fail(guarded, id, error)
         if self._metrics.is_on or _TRACING in sys.modules:
-            self._report(guarded, id, outcomes.label_of_result(result))
+            outcome = "succeeded"
+            if isinstance(result, Replay):
+                outcome = "assumed" if result.is_assumed else "replayed"
+            self._report(guarded, id, outcome)
         return result
 
     def _fail(self, guarded: GuardedActivity, id: str, error: BaseException) -> NoReturn:

@@ -104,12 +104,6 @@ def label_of(error: BaseException) -> str:
     return "Declined" if type(error) is ApplicationError and error.non_retryable else "error"
 
 
-def label_of_result(result: object) -> str:
-    if isinstance(result, Replay):
-        return "assumed" if result.is_assumed else "replayed"
-    return "succeeded"
-
-
 def raise_about(id: str, error: BaseException) -> NoReturn:
     """Raise a copy of the guard's error with the operation's id, or any other error as it is.
 

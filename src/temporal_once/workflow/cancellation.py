@@ -1,7 +1,7 @@
 """Lets a cancelled call return its result first, without the cancellation being lost.
 
 asyncio has no public way to ask which task waits for which, so this module reads the private
-attributes `_callbacks`, `_fut_waiter` and `_children`, and the names of two of its callbacks.
+attributes `_callbacks`, `_fut_waiter` and `_children`.
 """
 
 import asyncio
@@ -86,7 +86,7 @@ class DeferredCancellation:
         """
         self._tasks = _chain_from(waiter) or self._tasks
         outermost = callbacks_of(self._tasks[-1]) if self._tasks else callbacks
-        self._has_other_readers |= not all(map(resumes_a_task, outermost))
+        self._has_other_readers |= not all(map(_sdk.resumes_a_task, outermost))
         for task in self._tasks:
             self._earlier.setdefault(task, task.cancelling() - 1)
         if canceller := asyncio.current_task():
@@ -132,12 +132,6 @@ class DeferredCancellation:
         if self._tasks:
             loop = asyncio.get_running_loop()
             loop.call_soon(loop.call_soon, loop.call_soon, deliver)
-
-
-def resumes_a_task(callback: object) -> bool:
-    """Whether a done callback is that of an `await`, or of a `wait` or `wait_for` still waiting."""
-    name = getattr(getattr(callback, "func", callback), "__name__", None)
-    return bool(_task_woken_by(callback)) or name in ("_on_completion", "_release_waiter")
 
 
 def _task_woken_by(callback: object) -> asyncio.Task[Any] | None:

@@ -30,12 +30,7 @@ from temporal_once._guard.declarations.with_steps import StepsDeclaration, steps
 from temporal_once._protocol import FLAG_ACTIVITY, GIVEN_UP_HEADER, HEADER
 from temporal_once.workflow import failures
 from temporal_once.workflow.call import Call, Input
-from temporal_once.workflow.cancellation import (
-    DeferredCancellation,
-    Waiter,
-    cancelled_waiter,
-    resumes_a_task,
-)
+from temporal_once.workflow.cancellation import DeferredCancellation, Waiter, cancelled_waiter
 from temporal_once.workflow.children import hiding_check, keep_result_of
 from temporal_once.workflow.failures import failed_with
 from temporal_once.workflow.given_up import Effect
@@ -366,7 +361,7 @@ class _Handle(asyncio.Future[Any]):
         self.set_result(result)
         if was_cancelled:
             self._defer_cancellation()
-        elif self._was_awaited and not any(resumes_a_task(each.callback) for each in self._waiters):
+        elif self._was_awaited and not any(_sdk.resumes_a_task(w.callback) for w in self._waiters):
             # A `gather` reads the result only if it is still waiting.
             self._is_unread = True
             self._call.report_at_close_unless_heard()

@@ -170,7 +170,8 @@ class Desk:
         await (await self.at_its_wait(last, f"book {last}, wait")).terminate()
 
         async def is_reviewed():
-            return last in await self.reviewed()
+            # The runs of one round are judged side by side, so the last may not be the slowest.
+            return {last, *items} <= set(await self.reviewed())
 
         await eventually(is_reviewed)
         assert [item for item in await self.reviewed() if item != last] == sorted(items)
