@@ -118,6 +118,10 @@ class RestoreDetector:
         """Whether the store is known to be wrong, or a restore may not have been noticed yet."""
         return self._is_wrong or self.checked_epoch != self._store.epoch
 
+    def is_behind(self) -> bool:
+        """Whether the database may have been replaced since the last check."""
+        return self.checked_epoch != self._store.epoch
+
     def has_gap_since(self, known_end: float | None) -> bool:
         """Whether lost commits are under review, or `gap_ended_at` is no longer `known_end`."""
         return self.status.gap_is_open or self.status.gap_ended_at != known_end
@@ -259,10 +263,6 @@ class CorrectedStore:
         self.settle_scope = store.settle_scope
         self.add_caller = store.add_caller
         self.transaction = store.transaction
-
-    @property
-    def epoch(self) -> int:
-        return self._store.epoch
 
     async def read(self, id: str) -> Record | None:
         began = asyncio.get_running_loop().time()

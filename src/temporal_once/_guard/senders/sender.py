@@ -25,6 +25,7 @@ from temporal_once.errors import InvalidRequest, NotSent, OutcomeUnknown, StoreU
 # For how many seconds a worker keeps trying to store an outcome while the store or the codec is
 # down. After that it drops the outcome, and a status query or a person must settle the operation.
 _OUTCOME_PATIENCE = 3600.0
+_HARMLESS = frozenset({OutcomeKind.NOT_SENT, OutcomeKind.DECLINED})
 
 
 class Sent(Struct):
@@ -61,14 +62,13 @@ class Sender:
     because the provider might no longer dedupe a later request.
     """
 
-    _expires = -math.inf
-    _running = _renewing = _interrupted = _overran = False
-
     def __init__(
         self, runtime: Runtime, request: Request, attempt: Attempt, stop_by: float = math.inf
     ) -> None:
         self._runtime, self._request, self._attempt = runtime, request, attempt
         self._loop, self._policy, self._stop_by = runtime.loop, request.guarded.policy, stop_by
+        self._expires = -math.inf
+        self._running = self._renewing = self._interrupted = self._overran = False
         # An item of a batch only waits, in a task, for the batch's one body.
         in_thread = request.guarded.in_thread and not self._policy.is_batch
         self.body = Body(
@@ -101,7 +101,7 @@ class Sender:
                 # prove that it has been replicated, so commit once more before sending.
                 claim = sending.extend_lease(record, self._policy)
             self._record = claim.record
-            if restore_detector.checked_epoch != runtime.store.epoch:
+            if restore_detector.is_behind():
                 await restore_detector.catch_up()
             # If lost commits came to light during the claim, they may include an earlier send. Give
             # the claim up, so that the attempt loop asks the provider first.
@@ -237,7 +237,8 @@ class Sender:
     def _stop(self) -> None:
         self._running = False
         self.body.executor_work.is_closed = True
-        self._overran = self._loop.time() > min(self._expires, self._stop_by)
+        now = self._loop.time()
+        self._overran = now > self._expires or now > self._stop_by
         self._runtime.release(self)
 
     async def _outlast_outage(self, result: Any, error: BaseException | None) -> Sent:
@@ -309,7 +310,7 @@ class Sender:
             # since further writes to the record would hide the loss.
             await runtime.restore_detector.catch_up()
             record = await reread(runtime.store, record)
-        if change:
+        if change is not None:
             record = change.record
             runtime.restore_detector.acknowledged(record, self._policy, now)
             if record.state is State.IN_DOUBT and not outcome.handoff:
@@ -318,13 +319,7 @@ class Sender:
                 if not self._policy.is_batch:  # A batch logs one line for all its items.
                     logger.warning("Operation %s %s is in doubt", record.name, record.id)
         stored = error is None and record.owner == claimed.owner
-        return Sent(
-            record,
-            result,
-            error,
-            stored,
-            outcome.kind in (OutcomeKind.NOT_SENT, OutcomeKind.DECLINED),
-        )
+        return Sent(record, result, error, stored, outcome.kind in _HARMLESS)
 
     async def _give_back(self) -> None:
         """Release a claim whose write raised an error, in case it committed all the same.

@@ -11,7 +11,7 @@ from temporal_once._rules.operations.callers import AsyncCompletion
 from temporal_once._rules.operations.effect_ids import Comparison
 from temporal_once._rules.operations.evidence import has_evidence
 from temporal_once._rules.operations.record import WAITING, Change, Policy, Record, Serialized
-from temporal_once._rules.operations.transitions import RecordFields, move
+from temporal_once._rules.operations.transitions import RecordFields, move, move_to
 from temporal_once._rules.review_kinds import ReviewKind, ReviewRequest
 from temporal_once._rules.states import REFUSED, State
 from temporal_once._rules.text import is_storable
@@ -83,14 +83,9 @@ def claim(
     # The earlier request may reach the provider too late to be deduped, so the sweeper will look
     # for a second effect.
     must_recheck = record.doubt and policy.has_query
-    change = move(
+    after = replace(
         record,
-        policy,
-        "resent" if record.doubt else "claimed",
-        State.RUNNING,
-        detail=detail,
-        stops_in=policy.lease,
-        payloads=payloads,
+        state=State.RUNNING,
         owner=token,
         sends=record.sends + 1,
         namespace=caller.namespace,
@@ -99,6 +94,8 @@ def claim(
         context=callers.count_send(record, call) if record.revision else record.context,
         rechecking_since=record.read_at if must_recheck else record.rechecking_since,
     )
+    event = "resent" if record.doubt else "claimed"
+    change = move_to(record, after, policy, event, detail, policy.lease, payloads)
     return _noting_reference(change) if is_new_reference else change
 
 
@@ -208,20 +205,17 @@ def conclude(
         record = callers.with_form(record, outcome.form)
     if policy.assumes_applied:
         record = callers.with_assumption(record, event == ASSUMED)
-    change = move(
+    after = replace(
         record,
-        policy,
-        event,
-        State.SUCCEEDED if outcome.kind is OutcomeKind.SUCCEEDED else State.DECLINED,
-        detail=outcome.detail,
-        payloads=(payload,) if payload else (),
-        opens=opens,
+        state=State.SUCCEEDED if outcome.kind is OutcomeKind.SUCCEEDED else State.DECLINED,
         owner=owner,
         doubt=False,
         result=payload.inline if payload else None,
         result_size=payload.size if payload else 0,
         uncollected=(record.uncollected or WAITING) if is_untold else None,
     )
+    payloads = (payload,) if payload else ()
+    change = move_to(record, after, policy, event, outcome.detail, None, payloads, None, opens)
     return _noting_reference(change) if outcome.form else change
 
 
@@ -250,7 +244,7 @@ def finish(record: Record, policy: Policy, claimed: Record, outcome: Outcome) ->
     # A refusal or `NotSent` shows only that this attempt had no effect. If an earlier send is in
     # doubt, the operation stays in doubt.
     if kind is OutcomeKind.SUCCEEDED or (kind is OutcomeKind.DECLINED and not record.doubt):
-        return conclude(record, policy, kind.value, outcome, owner, opens)
+        return conclude(record, policy, str(kind), outcome, owner, opens)
     if kind is OutcomeKind.NOT_SENT and not (record.doubt or record.witnessed):
         return move(record, policy, kind.value, State.OPEN, detail=outcome.detail, stops_in=0)
     # After a refusal, a resend would only be refused again, and would restart the wait for proof.

@@ -203,7 +203,23 @@ def move(
     opens: tuple[ReviewRequest, ...] = (),
     **fields: Unpack[RecordFields],
 ) -> Change:
-    """Propose the record's next revision, in `state` and with `fields` set.
+    """Propose the record's next revision, in `state` and with `fields` set. See `move_to`."""
+    after = replace(record, state=state, **fields)
+    return move_to(record, after, policy, event, detail, stops_in, payloads, evidence, opens)
+
+
+def move_to(
+    record: Record,
+    after: Record,
+    policy: Policy,
+    event: str | None,
+    detail: dict[str, Any] | None,
+    stops_in: float | None,
+    payloads: tuple[Serialized, ...],
+    evidence: Serialized | None = None,
+    opens: tuple[ReviewRequest, ...] = (),
+) -> Change:
+    """Propose `after` as the record's next revision.
 
     It adds what every change entails: closing the reviews that an outcome answers, waking waiting
     workflows, and scheduling the sweeper. A change that keeps the state, such as a renewed lease,
@@ -212,9 +228,8 @@ def move(
     Raises:
         IllegalTransition: If the state changes, and `TRANSITIONS` does not list that change.
     """
-    after = replace(
-        record, state=state, revision=record.revision + 1, updated_at=record.read_at, **fields
-    )
+    state = after.state
+    after = replace(after, revision=record.revision + 1, updated_at=record.read_at)
     if after.undo and state in (OPEN, SUCCEEDED):
         # An undo has closed the record. If it became `open`, a sender could claim it before the
         # undo's next commit. If it became `succeeded`, a caller could replay its result.

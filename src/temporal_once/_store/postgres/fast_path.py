@@ -4,7 +4,7 @@ This module does not import psycopg, because a user's engine may run these state
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from struct import Struct
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 # A query is its SQL, and its parameters in binary format.
 Query = tuple[str, list[bytes | None]]
 _Writing = Select[Any] | Update
+_to_json = msgspec.json.Encoder().encode
 
 
 def on_libpq(connections: "DedicatedConnections") -> FastPath:
@@ -92,24 +93,24 @@ class _BinaryType:
     """Encodes one value, or a batch's column as an array, in PostgreSQL's binary format.
 
     The server reads arrays much faster than JSON, but psycopg's adapter for lists costs more than
-    that saves. `repeats` says that the column has few distinct values, so their encodings are
-    cached.
+    that saves.
     """
 
-    def __init__(
-        self, sql: TypeEngine[Any], oid: int, encode: Callable[[Any], bytes], repeats: bool = False
-    ) -> None:
+    def __init__(self, sql: TypeEngine[Any], oid: int, encode: Callable[[Any], bytes]) -> None:
         self.sql = sql
         self.encode = encode
         self._oid = oid
-        self._remembered = lru_cache(maxsize=1024)(self._item) if repeats else None
 
     def array(self, values: Sequence[Any]) -> bytes:
-        return _header(1, 1, self._oid, len(values), 1) + self._items(values)
+        count, first = len(values), values[0]
+        # Many columns, such as the task queue, usually have one value throughout a batch.
+        is_constant = first == values[-1] and values.count(first) == count
+        items = self._item(first) * count if is_constant else self._items(values)
+        return _header(1, 1, self._oid, count, 1) + items
 
     def _items(self, values: Sequence[Any]) -> bytes:
-        if self._remembered or None in values:
-            return b"".join(map(self._remembered or self._item, values))
+        if not all(values):  # One of them may be None.
+            return b"".join(map(self._item, values))
         # This gives the same bytes as `_item` would, without running Python code for each item.
         encoded = list(map(self.encode, values))
         parts = encoded * 2
@@ -135,14 +136,13 @@ class _Uuids(_BinaryType):
 _UUID = _Uuids(postgresql.UUID(as_uuid=False), 2950, _from_hex)
 _BYTES = _BinaryType(LargeBinary(), 17, bytes)
 _TEXT = _BinaryType(Text(), 25, str.encode)
-_NAME = _BinaryType(Text(), 25, str.encode, repeats=True)
 _NUMBER = _BinaryType(BigInteger(), 20, Struct("!q").pack)
-_DURATION = _BinaryType(Double(), 701, Struct("!d").pack, repeats=True)
+_DURATION = _BinaryType(Double(), 701, Struct("!d").pack)
 _BINARY_TYPES = {
     "id": _UUID,
     **dict.fromkeys(("request", "result"), _BYTES),
     **dict.fromkeys(("key", "workflow_id", "context", "detail", "hashes"), _TEXT),
-    **dict.fromkeys(("name", "namespace", "task_queue"), _NAME),
+    **dict.fromkeys(("name", "namespace", "task_queue"), _TEXT),
     **dict.fromkeys(("request_size", "result_size", "owner"), _NUMBER),
     **dict.fromkeys(("stops_in", "check_in", "purge_in"), _DURATION),
 }
@@ -223,8 +223,8 @@ class FastWrite:
 def _claim_row(change: Change) -> tuple[Any, ...]:
     record = change.record
     hashes = search_index.hashes_of(record.name, record.key, record.workflow_id)
-    # Python prints a set of integers as `{1, 2}`, which is also PostgreSQL's syntax for an array.
-    return *record_rows.claim_row(change), str(hashes)
+    # PostgreSQL's syntax for an array of integers is JSON's, with braces in place of brackets.
+    return record_rows.claim_row(change) + (f"{{{_to_json(hashes).decode()[1:-1]}}}",)
 
 
 def _claim(statement: postgresql.Insert, hashes: ColumnElement[str]) -> Select[Any]:
@@ -304,4 +304,4 @@ _READS = _compiled(select(*record_rows.RECORD_COLUMNS).where(operations.c.id == 
 
 def _updates(changes: Sequence[Change]) -> Query:
     rows = [record_rows.change_row(change) + record_rows.entry_row(change) for change in changes]
-    return _UPDATES, [msgspec.json.encode(rows)]
+    return _UPDATES, [_to_json(rows)]

@@ -33,7 +33,6 @@ from temporal_once._store.db.expressions import Now, sql_literal, types_of
 from temporal_once._store.schema.tables import journal, operations
 
 _STATES = {state.value: state for state in State}
-_id_of = attrgetter("record.id")
 _to_json = msgspec.json.Encoder().encode
 
 # These are the conditions of two partial indexes. SQLite uses such an index only if the query has
@@ -142,8 +141,8 @@ def first_for_each_record(changes: Sequence[Change]) -> list[Change]:
     """
     if len(changes) == 1:
         return [changes[0]]
-    backwards = changes[::-1]
-    return sorted(dict(zip(map(_id_of, backwards), backwards, strict=True)).values(), key=_id_of)
+    first = {change.record.id: change for change in reversed(changes)}
+    return [first[id] for id in sorted(first)]
 
 
 def which_won(changes: Sequence[Change], tried: Iterable[Change], written: set[str]) -> list[bool]:
@@ -247,7 +246,7 @@ def claim_row(change: Change) -> tuple[Any, ...]:
     detail = change.detail or {}
     run_id = detail.get("run_id")
     is_usual = detail == first_attempt(change.record.workflow_id, run_id)
-    return *_before_detail(change), run_id if is_usual and run_id else to_text(detail)
+    return _before_detail(change) + (run_id if is_usual and run_id else to_text(detail),)
 
 
 def first_attempt(workflow_id: str | None, run_id: str | None) -> dict[str, Any]:

@@ -42,16 +42,13 @@ Indexed = Sequence[Any]
 _values_of = msgspec.json.Decoder(dict[str, str]).decode
 
 
-def _hashes(terms: Iterable[str | None]) -> set[int]:
-    return {crc32(term.encode()) % _HASHES for term in terms if term}
-
-
 def hash_of(term: str) -> int:
-    return min(_hashes([term]), default=0)
+    return crc32(term.encode()) % _HASHES
 
 
 def hashes_of(name: str, key: str, workflow_id: str | None) -> set[int]:
-    return _hashes((name, workflow_id, *_values_of(key).values()))
+    terms = name, workflow_id, *_values_of(key).values()
+    return {hash_of(term) for term in terms if term}
 
 
 def _quotient(number: ColumnElement[int], divisor: ColumnElement[int]) -> ColumnElement[int]:
