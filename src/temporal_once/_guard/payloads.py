@@ -107,11 +107,12 @@ class Payloads:
         typed: bool = True,
         sent: Sequence[Payload] | None = None,
         call: str = "",
+        json: bytes | None = None,
     ) -> Request:
         """Work out the operation's key and id, and serialise its request, before the body runs.
 
         `sent` holds the payloads that `args` were decoded from. Pass `typed=False` if `args` have
-        not been decoded with this activity's annotations.
+        not been decoded with this activity's annotations. `json` is a lone argument's, if known.
         """
         if "\0" in f"{origin.workflow_id}{origin.activity_task_queue}":
             raise InvalidRequest(
@@ -127,8 +128,8 @@ class Payloads:
                 args = _arguments(guarded, serializer, sent)
             key = guarded.key(args, origin.workflow_id)
             id, shown = guarded.id_of(key), key.as_json()
-            arrived = sent[0] if sent else None
-            json = serializer.json_of(args[0], arrived) if len(args) == 1 else None
+            if json is None and len(args) == 1:
+                json = serializer.json_of(args[0], sent[0] if sent else None)
             payloads = () if json else _faithful(guarded, serializer, args, sent or ())
         except InvalidRequest:
             raise
@@ -153,6 +154,9 @@ class Payloads:
         The body gets a decoded copy, which is exactly what the status query will get. So arguments
         that would not survive that are refused: a query could not find their effect.
         """
+        hints, serializer = guarded.parameters.hints, self.serializers.at(origin)
+        if len(hints) == 1 and hints[0] and (copy := serializer.copy_of(args[0], hints[0])):
+            return await self.request(guarded, origin, (copy.value,), call=call, json=copy.json)
         request = await self.request(guarded, origin, args, typed=False, call=call)
         if list(request.args) != list(args):
             fields = guarded.differing_fields(request.args, args)

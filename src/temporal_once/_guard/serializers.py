@@ -23,6 +23,7 @@ from temporalio.converter import (
 )
 
 from temporal_once import _converter
+from temporal_once._guard.plain_types import plain_decoder
 from temporal_once._rules.operations.origin import Origin
 from temporal_once._rules.operations.record import Record, Serialized
 from temporal_once._sdk import has_own_conversion
@@ -36,8 +37,8 @@ _JSON_WRITERS: dict[type, Callable[[Any], bytes]] = {
     DefaultPayloadConverter: _converter.to_plain_json,
     _converter.PayloadConverter: _converter.to_json,
 }
-# This encoder's output is only compared with a payload, and never stored. For an object that it
-# cannot encode, it writes the object's `id()`, so that the comparison fails.
+# This encoder's output is used only once it has proved to match a payload, or to decode to the
+# value. For an object that it cannot encode it writes the object's `id()`, which does neither.
 _quick_json = msgspec.json.Encoder(order="sorted", enc_hook=id).encode
 _FIELD_TAG = b"\n"  # The protocol buffer tag of the field `Payloads.payloads`.
 _JSON_HEADER = Payload(metadata={"encoding": b"json/plain"}).SerializeToString()
@@ -46,6 +47,13 @@ _JSON_HEADER = Payload(metadata={"encoding": b"json/plain"}).SerializeToString()
 # without the 30 bytes of metadata that a `Payloads` message would add.
 _REFERENCE = b"\0"
 _BARE_JSON = b"\1"
+
+
+class Copy(msgspec.Struct, frozen=True):
+    """A value's JSON, and the equal value that is read from it."""
+
+    json: bytes
+    value: Any
 
 
 class Serializer:
@@ -61,6 +69,7 @@ class Serializer:
         self.converter = converter
         self.codec = codec
         self._write_json = write_json
+        self._is_default = write_json is _converter.to_plain_json
 
     @classmethod
     def in_context(
@@ -81,7 +90,8 @@ class Serializer:
             return None
         try:
             if arrived is None:
-                return self._write_json(value)
+                copy = self._is_default and _plain_copy(value, kind)
+                return copy.json if copy else self._write_json(value)
             json = arrived.data
             # If either encoder reproduces the payload, then no field was left to its default. Try
             # the faster one first, unless it cannot write the value.
@@ -89,6 +99,20 @@ class Serializer:
             return json if is_whole or self._write_json(value) == json else None
         except Exception:
             # The converter may still be able to write the value, or else raises a better error.
+            return None
+
+    def copy_of(self, value: Any, hint: Any) -> Copy | None:
+        """Write and read a value as JSON. Return None if it needs the converter, or has changed."""
+        kind: type = type(value)
+        if not (self._write_json and _travels_as_json(kind)):
+            return None
+        try:
+            if copy := self._is_default and _plain_copy(value, hint):
+                return copy
+            json = self._write_json(value)
+            decoded = self.decode(json_payload(json), hint)
+            return Copy(json, decoded) if decoded == value else None
+        except Exception:
             return None
 
     def to_payloads(self, values: Sequence[Any]) -> list[Payload]:
@@ -137,6 +161,20 @@ class Serializer:
 
     def decode(self, payload: Payload, hint: Any = None) -> Any:
         return self.converter.from_payloads([payload], None if hint is None else [hint])[0]
+
+
+def _plain_copy(value: Any, hint: Any) -> Copy | None:
+    """Do what Temporal's default converter would, if msgspec can, and the copy is equal."""
+    if not (decode := plain_decoder(hint)):
+        return None
+    try:
+        json = _quick_json(value)
+        # The converter escapes other characters, and a result's size is judged by its stored form.
+        json = json if json.isascii() else _converter.to_plain_json(value)
+        decoded = decode(json)
+    except Exception:
+        return None
+    return Copy(json, decoded) if decoded == value else None
 
 
 @lru_cache(maxsize=4096)
