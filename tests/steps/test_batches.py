@@ -1,9 +1,12 @@
 """One provider call for many operations."""
 
 import asyncio
+import gc
 import random
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -286,3 +289,62 @@ async def test_not_sent_is_not_believed_of_a_batch_whose_client_knows_better():
         return dict.fromkeys(items, Applied("found"))
 
     assert words(await run_alone(pay, payouts("a"))) == ["found"]
+
+
+COPIES = []  # These are weak references to the items that `pay_at_once` was given.
+
+
+@guarded_batch(key="seller")
+async def pay_at_once(items: dict[str, Payout]) -> dict[str, Applied[str]]:
+    COPIES.extend(map(weakref.ref, items.values()))
+    return {reference: Applied(payout.seller) for reference, payout in items.items()}
+
+
+async def test_a_batchs_items_are_freed_without_the_garbage_collector():
+    COPIES.clear()
+    gc.disable()
+    try:
+        await run_alone(pay_at_once, payouts(map(str, range(100))))
+        assert [copy() for copy in COPIES] == [None] * 100
+    finally:
+        gc.enable()
+
+
+async def test_a_long_batch_lets_other_work_run_while_its_requests_are_built():
+    turns, keys_by_turn = 0, Counter()
+
+    def key(payout):
+        keys_by_turn[turns] += 1
+        return payout.seller
+
+    @guarded_batch(key=key)
+    async def pay(items: dict[str, Payout]) -> dict[str, Applied[None]]:
+        return dict.fromkeys(items, Applied(None))
+
+    paying = asyncio.create_task(run_alone(pay, payouts(map(str, range(1_000)))))
+    while not paying.done():
+        turns += 1
+        await asyncio.sleep(0)
+    assert len(paying.result()) == 1_000
+    assert max(keys_by_turn.values()) < 100
+
+
+@pytest.mark.parametrize("turns", range(1, 40, 3))
+async def test_a_long_batch_that_is_cancelled_at_any_turn_sends_all_its_items_or_none(turns):
+    COPIES.clear()
+
+    @with_steps(pay_at_once)
+    @activity.defn
+    async def pay_all() -> bool:
+        paying = asyncio.create_task(pay_at_once(payouts(map(str, range(300)))))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        paying.cancel()
+        await asyncio.wait([paying])
+        return paying.cancelled()
+
+    # The attempt is ended if the batch was sent and the cancellation has thrown its result away.
+    was_called_off = False
+    with suppress(OutcomeUnknown):
+        was_called_off = await OnceEnvironment().run(pay_all)
+    assert len(COPIES) == (0 if was_called_off else 300)

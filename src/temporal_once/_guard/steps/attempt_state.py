@@ -48,6 +48,8 @@ class AttemptState:
         self.status = CallStatus.AWAITED
         self.counted = attempt.number
         """The attempt's number among those that count. A rerun after a wait keeps its number."""
+        self.call_id = callers.step_attempt(attempt.call_id, self.counted)
+        """The caller that the steps' records name."""
         self.earlier_attempts_stop_at = -math.inf
         self.has_called = self.has_sent = self.has_body_ended = self.is_over = False
         self.ending: AttemptEnded | None = None
@@ -71,17 +73,13 @@ class AttemptState:
         self._storing_wait: asyncio.Task[None] | None = None
 
     @property
-    def call_id(self) -> str:
-        """The caller that the steps' records name."""
-        return callers.step_attempt(self.attempt.call_id, self.counted)
-
-    @property
     def is_guards_business(self) -> bool:
         """Whether the attempt's failure is the guard's to explain, and not the body's alone."""
         return self.is_retry or self.has_called or self.ending is not None
 
     def note_begun(self, call: StepCall) -> None:
         self.counted = step_calls.counted(call, self.attempt.number - 1) + 1
+        self.call_id = callers.step_attempt(self.attempt.call_id, self.counted)
         self.earlier_attempts_stop_at = self._clock() + CHECK_LASTS
         self.status = call.status
 

@@ -21,6 +21,9 @@ from temporal_once._rules.answers import Applied, Pending
 from temporal_once._rules.references import batch_reference
 from temporal_once.errors import ConfigurationError, Declined, NotSent, OutcomeUnknown
 
+# A batch lets the event loop run after this many items. The database then commits their claims
+# while Python prepares the next, and the worker's other activities are not held up.
+ITEMS_PER_TURN = 32
 _ENDINGS = (Applied, Declined, NotSent, Pending)
 
 
@@ -58,17 +61,25 @@ class BatchSend:
     async def run(self, items: Sequence[Item]) -> None:
         runtime = self._state.runtime
         self._undecided = len(items)
-        tries = [runtime.spawn(self._try(item)) for item in items]
+        trying = runtime.spawn(self._try_all(items))
         self._sending = runtime.spawn(self._send())
         try:
-            await asyncio.wait([self._sending, *tries])
+            await asyncio.wait([self._sending, trying])
         except asyncio.CancelledError:
             self._call_off()
             # The next try must not begin beside this one.
-            while not (self._state.is_cancelled() or all(each.done() for each in tries)):
+            while not (self._state.is_cancelled() or trying.done()):
                 with suppress(asyncio.CancelledError):
-                    await asyncio.wait(tries)
+                    await asyncio.wait([trying])
             raise
+
+    async def _try_all(self, items: Sequence[Item]) -> None:
+        tries = []
+        for number, item in enumerate(items, 1):
+            tries.append(self._state.runtime.spawn(self._try(item)))
+            if number % ITEMS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        await asyncio.wait(tries)
 
     def _call_off(self) -> None:
         if not self._is_called_off:
@@ -78,17 +89,11 @@ class BatchSend:
                 self._sending.cancel()
 
     async def _try(self, item: Item) -> None:
-        item.tries.batch, has_claimed = self._reference, False
-
-        def perform(item: Item, body: Body) -> Awaitable[Any]:
-            nonlocal has_claimed
-            has_claimed = True
-            return self._join(item, body)
-
+        item.tries.batch = self._reference
         try:
-            await item.try_once(perform)
+            await item.try_once(self._join)
         finally:
-            if not has_claimed:
+            if not item.is_claimed:
                 self._note_decided()
 
     def _note_decided(self) -> None:

@@ -14,7 +14,7 @@ from temporal_once._guard.outcomes import Held
 from temporal_once._guard.payloads import Request, error_type
 from temporal_once._guard.runtime import logger
 from temporal_once._guard.steps.attempt_state import AttemptState
-from temporal_once._guard.steps.batch_send import BatchSend
+from temporal_once._guard.steps.batch_send import ITEMS_PER_TURN, BatchSend
 from temporal_once._guard.steps.step_items import Item
 from temporal_once._protocol import GivenUp
 from temporal_once._rules.answers import Applied
@@ -51,7 +51,12 @@ class StepCalling:
 
         async def build_all() -> list[Request]:
             await state.guard.require_scope(origin)
-            return [await build(self._guarded, origin, args, state.call_id) for args in calls]
+            requests = []
+            for args in calls:
+                requests.append(await build(self._guarded, origin, args, state.call_id))
+                if len(requests) % ITEMS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+            return requests
 
         with state.waiting():
             return await self._patiently(build_all)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from temporalio.exceptions import ApplicationError
@@ -32,6 +33,8 @@ class Item:
         self._state, self.request, self.id = state, request, request.blank.id
         self.outcome: Applied[Any] | Exception | None = None
         self.is_given_up = False  # It was not applied, and its key stays open.
+        self.is_claimed = False  # Its latest try has won the claim.
+        self._given_up = given_up
         self._own_error: BaseException | None = None
         attempt, runtime = state.attempt, state.runtime
         # A retry asks the provider about a step with no record, in case a restore has lost it. Once
@@ -48,30 +51,33 @@ class Item:
             state.waits_until,
             must_read=state.is_retry,
         )
-        self._attempt = Attempt(
-            attempt.origin,
-            request.args,
-            self._invoke,
-            attempt.deadline,
-            state.counted,
-            attempt.run_id,
-            attempt.age,
-            is_cancelled=state.is_cancelled,
-            interrupt_thread=attempt.interrupt_thread,
-            call_id=state.call_id,
-            given_up=given_up,
-            step=self.tries,
-        )
 
     def flag_by_itself(self, given_up: GivenUp) -> None:
-        self._attempt.given_up = given_up
+        self._given_up = given_up
 
     async def try_once(self, perform: Perform) -> None:
         """Take the operation as far as it goes without waiting. That may set `outcome`."""
-        self._perform, self._is_claimed, self._has_started = perform, False, False
+        state, request, of_activity = self._state, self.request, self._state.attempt
+        self.is_claimed = self._has_started = False
         self.tries.pause = self.tries.next_turn_in = None
+        # The item does not keep this, as it refers back to the item. Such a cycle would hold every
+        # request of a batch in memory until Python's next full garbage collection.
+        attempt = Attempt(
+            of_activity.origin,
+            request.args,
+            partial(self._invoke, perform),
+            of_activity.deadline,
+            state.counted,
+            of_activity.run_id,
+            of_activity.age,
+            is_cancelled=state.is_cancelled,
+            interrupt_thread=of_activity.interrupt_thread,
+            call_id=state.call_id,
+            given_up=self._given_up,
+            step=self.tries,
+        )
         try:
-            result = await self._state.guard.run(self.request.guarded, self._attempt, self.request)
+            result = await state.guard.run(request.guarded, attempt, request)
             self.outcome = self._decoded(result) if type(result) is Replay else Applied(result)
         except AttemptEnded:
             pass  # The attempt's state has this, and raises it again.
@@ -91,12 +97,12 @@ class Item:
                 "annotation, and then run the activity again."
             )
 
-    async def _invoke(self, args: Sequence[Any]) -> Any:
+    async def _invoke(self, perform: Perform, args: Sequence[Any]) -> Any:
         body = current_operation()._body
         assert body is not None
-        self._is_claimed = True
+        self.is_claimed = True
         try:
-            return await self._perform(self, body)
+            return await perform(self, body)
         finally:
             # A claim counts as a send in the record. One whose body never began must not keep this
             # step from sending.
@@ -111,7 +117,7 @@ class Item:
         if isinstance(error, OutcomeUnknown):
             self._own_error = error.__cause__ if self._has_started else self._own_error
         elif isinstance(error, NotSent):
-            if not (error.waited or (self._is_claimed and not self._has_started)):
+            if not (error.waited or (self.is_claimed and not self._has_started)):
                 self.outcome, self.is_given_up = self._as_not_applied(error), True
         elif isinstance(error, CallError):
             self.outcome = error
