@@ -18,6 +18,7 @@ from temporal_once import (
     status_query,
 )
 from temporal_once._guard.restore_detector import RestoreDetector
+from temporal_once._rules.keys import generation_id
 from temporal_once._rules.operations import proof
 from temporal_once._store.memory import MemoryStore
 from temporal_once._store.schema import tables
@@ -224,9 +225,10 @@ async def test_an_undo_closes_its_original_again_before_it_sends(rig):
     assert states == ["undoing", "undoing"]
 
 
-@pytest.mark.parametrize("was_sent", [True, False])
-async def test_the_sweeper_asks_about_an_undo_whose_whole_record_was_lost(rig, was_sent):
+@pytest.mark.parametrize("sent_in", [1, 2, None], ids=["sent", "reopened and sent", "not sent"])
+async def test_the_sweeper_asks_about_an_undo_whose_whole_record_was_lost(rig, sent_in):
     async def answer(reference):
+        was_sent = sent_in and reference == generation_id(record.undo, sent_in)
         return Applied("refunded") if was_sent else NotFound()
 
     def lose_the_undo(connection):
@@ -245,7 +247,7 @@ async def test_the_sweeper_asks_about_an_undo_whose_whole_record_was_lost(rig, w
     record = await node.store.read((await rig.operation()).id)
     await node.guard.sweep(node.operations[provider.charge], record)
 
-    assert (await rig.state(), len(provider.refunds)) == ("undone" if was_sent else "undoing", 1)
+    assert (await rig.state(), len(provider.refunds)) == ("undone" if sent_in else "undoing", 1)
 
 
 async def test_a_write_based_on_a_reading_from_before_a_gap_loses(rig):

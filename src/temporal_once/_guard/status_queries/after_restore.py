@@ -65,12 +65,12 @@ async def find_lost_undo(runtime: Runtime, guarded: GuardedActivity, record: Rec
     look_up = LookUp(runtime, request, Attempt.for_status(origin, (), may_send=False))
     for each in undos if request.is_readable else ():
         if each.original and each.id_of(request.key) == record.undo:
-            blank = undo.blank_original(request, each)
-            answer = await look_up.ask(each, blank)
-            if answer.kind is AnswerKind.APPLIED and answer.outcome:
-                await runtime.store.write(
-                    lost_commits.found(blank, each.policy, answer.outcome, ())
-                )
+            for candidate in _with_a_reopening(undo.blank_original(request, each)):
+                answer = await look_up.ask(each, candidate)
+                if answer.kind is AnswerKind.APPLIED and answer.outcome:
+                    found = lost_commits.found(candidate, each.policy, answer.outcome, ())
+                    await runtime.store.write(found)
+                    return
 
 
 class _Wait(Exception):
