@@ -12,6 +12,9 @@ from temporal_once import (
     Voided,
     guarded,
 )
+from temporal_once._guard.attempt import Attempt
+from temporal_once._guard.guard import RecordMissing
+from temporal_once._rules.operations.origin import Origin
 from tests.guard.rig import (
     NO_QUERY,
     Charge,
@@ -120,3 +123,18 @@ async def test_an_operation_has_one_undo(rig):
     with pytest.raises(OperationConflict, match="undone once at most"):
         await node.call(void)
     assert provider.refunds == ["receipt 1"]
+
+
+async def test_an_undo_is_not_answered_from_an_unrelated_operation(rig):
+    @guarded(key="order")
+    @activity.defn
+    async def ship(order: str) -> str:
+        return "shipped"
+
+    provider = Provider()
+    node = await rig.node(provider.charge, provider.refund, ship)
+    await node.call(ship, "1042")
+    shipment = await rig.operation("ship")
+    asking = Attempt.for_status(Origin("default"), (), may_send=False, operation=shipment.id)
+    with pytest.raises(RecordMissing):
+        await node.guard.check(node.operations[provider.refund], asking)

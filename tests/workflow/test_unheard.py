@@ -7,12 +7,13 @@ from datetime import timedelta
 
 import pytest
 from temporalio import activity, workflow
-from temporalio.client import WorkflowFailureError
+from temporalio.client import Client, WorkflowFailureError
 from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.worker import ActivityInboundInterceptor, Interceptor
 
 from temporal_once import OncePlugin, guarded
 from temporal_once.workflow import execute
+from tests.support.codec import encrypting
 from tests.support.waiting import eventually
 from tests.workflow.conftest import SCRIPTS, Scene, Scripted, options
 from tests.workflow.test_overtaking import call, child, deposit, refund, unreachable
@@ -459,6 +460,22 @@ async def test_a_call_that_was_cancelled_before_it_was_scheduled_is_flagged(scen
         await scene.start(plain)
         [review] = await eventually(scene.reviews, timeout=20)
     assert (review.kind, scene.ledger) == ("overtaken", ["refund"])
+
+
+@pytest.mark.parametrize("way", [withdrawn, lambda order: child(withdrawn, order)])
+async def test_such_a_call_is_flagged_through_a_codec(scene, way):
+    scene.client = Client(**scene.client.config() | {"data_converter": encrypting})
+    async with worker(scene):
+        assert await scene.run(hurried(way, refund)) == "refund receipt"
+        await scene.start(plain)
+        [review] = await eventually(scene.reviews, timeout=20)
+    assert (review.kind, scene.ledger) == ("overtaken", ["refund"])
+
+
+async def test_such_a_call_with_arguments_too_large_to_report_does_not_end_its_workflow(scene):
+    async with worker(scene):
+        script = hurried(lambda order: withdrawn(order * 400_000), refund)
+        assert await scene.run(script) == "refund receipt"
 
 
 async def failing():

@@ -156,10 +156,7 @@ class Guard:
         """
         id = attempt.operation
         try:
-            if request is None:
-                if not self._is_scoped:
-                    await self.catch_up(attempt.origin)
-                request = await self._request_of(guarded, attempt)
+            request = request or await self._request_of(guarded, attempt)
             id, loop = request.blank.id, CallLoop(self.runtime, self._admission, request, attempt)
             if guarded.original and request.is_readable:
                 result = await loop.send_undo(guarded.original)
@@ -232,6 +229,8 @@ class Guard:
         changed the id that they give, after an earlier attempt has sent them. The stored request is
         then used, or else one that holds just enough to find the record.
         """
+        if not self._is_scoped:
+            await self.catch_up(attempt.origin)
         payloads = self._payloads
         try:
             if attempt.is_decoded:

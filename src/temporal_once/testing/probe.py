@@ -150,7 +150,6 @@ class ProbedGuard(Guard):
     async def run(
         self, guarded: GuardedActivity, attempt: Attempt, request: Request | None = None
     ) -> Any:
-        await self.require_scope(attempt.origin)
         probe, request = self.probe, request or await self._request_of(guarded, attempt)
         probe.requests.setdefault(request.blank.id, request)
         probe.order.append(request.blank.id)

@@ -224,7 +224,7 @@ def _claim_row(change: Change) -> tuple[Any, ...]:
     record = change.record
     hashes = search_index.hashes_of(record.name, record.key, record.workflow_id)
     # PostgreSQL's syntax for an array of integers is JSON's, with braces in place of brackets.
-    return record_rows.claim_row(change) + (f"{{{_to_json(hashes).decode()[1:-1]}}}",)
+    return (*record_rows.claim_row(change), f"{{{_to_json(hashes).decode()[1:-1]}}}")
 
 
 def _claim(statement: postgresql.Insert, hashes: ColumnElement[str]) -> Select[Any]:

@@ -246,7 +246,7 @@ def claim_row(change: Change) -> tuple[Any, ...]:
     detail = change.detail or {}
     run_id = detail.get("run_id")
     is_usual = detail == first_attempt(change.record.workflow_id, run_id)
-    return _before_detail(change) + (run_id if is_usual and run_id else to_text(detail),)
+    return (*_before_detail(change), run_id if is_usual and run_id else to_text(detail))
 
 
 def first_attempt(workflow_id: str | None, run_id: str | None) -> dict[str, Any]:
