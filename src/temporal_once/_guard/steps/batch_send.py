@@ -76,10 +76,10 @@ class BatchSend:
     async def _try_all(self, items: Sequence[Item]) -> None:
         tries = []
         for number, item in enumerate(items, 1):
-            tries.append(self._state.runtime.spawn(self._try(item)))
+            tries.append(self._state.runtime.loop.create_task(self._try(item)))
             if number % ITEMS_PER_TURN == 0:
                 await asyncio.sleep(0)
-        await asyncio.wait(tries)
+        await asyncio.gather(*tries, return_exceptions=True)
 
     def _call_off(self) -> None:
         if not self._is_called_off:

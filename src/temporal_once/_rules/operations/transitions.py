@@ -1,4 +1,4 @@
-"""The state table of an operation, and `move`, which every rule uses to change a record.
+"""The state table of an operation, and `move_to`, which every change of a record goes through.
 
 The diagram and the table in docs/design.md are generated from `TRANSITIONS`. After you change it,
 run `python -m tests.rules.state_table`.
@@ -223,7 +223,8 @@ def move_to(
 
     It adds what every change entails: closing the reviews that an outcome answers, waking waiting
     workflows, and scheduling the sweeper. A change that keeps the state, such as a renewed lease,
-    needs no row in the table.
+    needs no row in the table. A claim and an outcome come here directly, since every call makes
+    them and `move`'s keywords are slow to pass.
 
     Raises:
         IllegalTransition: If the state changes, and `TRANSITIONS` does not list that change.
