@@ -28,6 +28,7 @@ Sku = NewType("Sku", str)
 class Line:
     sku: Sku
     price: float = 1.0
+    _tag: str = ""
 
 
 @dataclass(slots=True)
@@ -86,7 +87,9 @@ def test_a_value_is_stored_and_copied_as_the_converter_would(hint, data):
     assert plain_decoder(kind)
 
     if json := SERIALIZER.json_of(value):
-        assert by_the_converter(lambda: [json_payload(json)], kind) == expected
+        # A workflow that calls by name reads a replayed result with no type to go by.
+        untyped = by_the_converter(lambda: DEFAULT.to_payloads([value]), None)
+        assert by_the_converter(lambda: [json_payload(json)], None) == untyped
     if copy := SERIALIZER.copy_of(value, kind):
         assert by_the_converter(lambda: [json_payload(copy.json)], kind) == expected
         assert copy.value == DEFAULT.from_payloads([json_payload(copy.json)], [kind])[0]
@@ -146,6 +149,8 @@ def test_a_type_that_could_be_read_differently_is_left_to_the_converter(hint):
     assert plain_decoder(hint) is None
 
 
-def test_a_results_stored_form_is_as_long_as_the_one_that_temporal_gets():
-    result = Line(Sku("Zoë"))
+@pytest.mark.parametrize(
+    "result", [Line(Sku("Zoë")), HOLDERS[datetime](datetime(2027, 1, 4, tzinfo=UTC))]
+)
+def test_a_result_is_stored_in_the_form_that_temporal_gets(result):
     assert SERIALIZER.json_of(result) == DEFAULT.to_payloads([result])[0].data

@@ -169,8 +169,10 @@ def _plain_copy(value: Any, hint: Any) -> Copy | None:
         return None
     try:
         json = _quick_json(value)
-        # The converter escapes other characters, and a result's size is judged by its stored form.
-        json = json if json.isascii() else _converter.to_plain_json(value)
+        # A replayed result must have the size and the text that the first one had. The converter
+        # escapes what is not ASCII, and ends a time in UTC with "+00:00" where msgspec writes "Z".
+        if not json.isascii() or b'Z"' in json:
+            json = _converter.to_plain_json(value)
         decoded = decode(json)
     except Exception:
         return None
