@@ -7,13 +7,14 @@ import uuid
 
 import pytest
 from msgspec.structs import replace
-from sqlalchemy import create_engine, select
+from sqlalchemy import create_engine, event, select
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from temporal_once import StoreUnavailable
 from temporal_once._rules.operations import sending
 from temporal_once._rules.operations.callers import first_context
 from temporal_once._rules.operations.record import Change, Definition, Policy, Record, Serialized
+from temporal_once._rules.operations.trust import Caller
 from temporal_once._rules.states import State
 from temporal_once._store.memory import MemoryStore
 from temporal_once._store.queries import operation_views
@@ -303,3 +304,21 @@ async def test_a_bad_row_or_a_cancellation_fails_no_neighbour(store):
     assert isinstance(outcomes.pop(5), asyncio.CancelledError)
     assert isinstance(outcomes.pop(3), StoreUnavailable)
     assert outcomes == [True] * 7
+
+
+@on_sql_only
+async def test_callers_that_are_noted_together_share_a_commit(store):
+    records, commits = [new_record() for _ in range(50)], []
+    assert all(await asyncio.gather(*(store.write(change(record)) for record in records)))
+    event.listen(store.database.engine(sync=store.database.is_sync), "commit", commits.append)
+    callers = [Caller("default", None, "a\0'", id) for id in ("earlier id", "id")]
+
+    await store.add_caller(records[0], callers[0])
+    noted = [(record, caller) for record in (*records, new_record()) for caller in callers]
+    await asyncio.gather(*(store.add_caller(*pair) for pair in noted))
+
+    assert 2 <= len(commits) <= 3
+    rows = await store.database.read(lambda c: c.execute(select(tables.callers)).all())
+    assert [(json.loads(row.caller), row.namespace_id) for row in rows] == 50 * [
+        (["default", None, "a\0'"], "id")
+    ]

@@ -32,6 +32,7 @@ class SqlStore:
         self._reads = self._batcher(fast.reads or self._read, alone=self._read)
         self._notes = self._batcher(lambda rows: database.write(records.add_notes, rows))
         self._call_reads = self._batcher(lambda calls: database.read(step_call_rows.read, calls))
+        self._callers = self._batcher(self._add_callers, alone=self._add_caller)
         shared = cache(self._writer)
         flushes = {
             WriteKind.FIRST_CLAIM: fast.claims,
@@ -115,9 +116,7 @@ class SqlStore:
         return await self.database.read(findings.unrecorded_effects)
 
     async def add_caller(self, record: Record, caller: Caller) -> None:
-        await self.database.transact(
-            lambda c: purging.add_caller(c, record, caller), locks=record.id
-        )
+        await self._callers.submit((record.id, caller))
 
     def transaction(
         self, *, sync: bool, deadline: float, is_cancelled: Callable[[], bool]
@@ -158,6 +157,15 @@ class SqlStore:
 
     async def _read(self, ids: list[str]) -> list[Record | None]:
         return await self.database.read(records.read, ids)
+
+    async def _add_callers(self, added: list[tuple[str, Caller]]) -> list[None]:
+        return await self.database.transact(
+            lambda connection: purging.add_callers(connection, added), wait_for_locks=False
+        )
+
+    async def _add_caller(self, added: list[tuple[str, Caller]]) -> list[None]:
+        [(id, _)] = added
+        return await self.database.transact(lambda c: purging.add_callers(c, added), locks=id)
 
     async def _write(self, changes: list[Change]) -> list[bool]:
         return await self.database.transact(

@@ -8,6 +8,7 @@ from sqlalchemy import make_url, text
 from temporalio import activity
 
 from temporal_once import Declined, OutcomeUnknown, ReferenceForm, current_operation, guarded
+from temporal_once._rules.operations.trust import ERASED_KEY, Caller
 from temporal_once._store.maintenance import due_records
 from temporal_once.inbox import Inbox
 from tests.store.workers import LEASE, Shop, reached, retried, sql, worker
@@ -43,6 +44,26 @@ async def test_calls_that_share_a_batch_with_locked_rows_go_on(stack, postgres_u
             assert found == orders[:20] + ["Declined"] * 20
         assert not any(call.done() for call in locked)
     assert await asyncio.gather(*locked) == [f"slow {n}" for n in range(40)]
+
+
+async def test_a_caller_is_not_noted_on_a_record_that_is_erased_meanwhile(stack, postgres_url):
+    shop = Shop()
+    node = await worker(stack, postgres_url, shop.charge)
+    await asyncio.gather(node.call(shop.charge, "paid 1"), node.call(shop.charge, "paid 2"))
+    ids = [id for (id,) in sql(postgres_url, "SELECT id::text FROM once_operations")]
+    erased, other = await asyncio.gather(*map(node.store.read, ids))
+    caller = Caller("default", "a customer's workflow")
+
+    with psycopg.connect(postgres_url) as eraser:
+        eraser.execute("SELECT FROM once_operations WHERE id = %s FOR UPDATE", [erased.id])
+        eraser.execute("UPDATE once_operations SET key = %s WHERE id = %s", [ERASED_KEY, erased.id])
+        waiting = asyncio.create_task(node.store.add_caller(erased, caller))
+        await node.store.add_caller(other, caller)
+        assert not waiting.done()
+    await waiting
+
+    noted = "SELECT id::text FROM once_callers JOIN once_operations ON serial = operation"
+    assert sql(postgres_url, noted) == [(other.id,)]
 
 
 async def test_the_locks_of_a_host_that_vanished_are_released(stack, postgres_url):

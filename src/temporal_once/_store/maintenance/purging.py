@@ -1,8 +1,8 @@
 """Deletes settled and open records that have outlived their retention."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 from sqlalchemy import (
@@ -18,11 +18,17 @@ from sqlalchemy import (
 
 from temporal_once._rules.operations.callers import Callers
 from temporal_once._rules.operations.origin import Origin
-from temporal_once._rules.operations.record import Record
 from temporal_once._rules.operations.trust import Caller
 from temporal_once._rules.text import stand_in_id
-from temporal_once._store.db.driver_interface import driver_of
-from temporal_once._store.db.expressions import Now, among, as_json
+from temporal_once._store.db.driver_interface import Bulk, Columns, Driver
+from temporal_once._store.db.expressions import (
+    Now,
+    among,
+    as_json,
+    execute_many,
+    insert_from,
+    types_of,
+)
 from temporal_once._store.operations import definitions
 from temporal_once._store.operations.lookups import references_ever
 from temporal_once._store.reviews import shared_reviews
@@ -53,20 +59,33 @@ class Expired(NamedTuple):
     callers: set[Caller]
 
 
-def add_caller(connection: Connection, record: Record, caller: Caller) -> None:
-    serial = select(operations.c.serial).where(operations.c.id == record.id, IS_NOT_ERASED)
-    if found := connection.scalar(serial.with_for_update()):
-        # The namespace's id has a column of its own, because format 2 cannot read it in the JSON.
-        *who, namespace_id = caller
-        new = driver_of(connection).insert(callers)
-        row = new.values(operation=found, caller=as_json(who), namespace_id=namespace_id)
-        latest = {"namespace_id": namespace_id}
-        connection.execute(
-            row.on_conflict_do_update(index_elements=callers.primary_key, set_=latest)
-        )
-        # The purge is postponed. Otherwise one that is already asking Temporal about the earlier
-        # callers would delete the record without knowing of this caller.
-        postpone(connection, [found], _CALLER_CHECK_SECONDS)
+def _upsert_caller(driver: Driver, new: Columns) -> Any:
+    row = insert_from(driver, callers, new)
+    latest = {"namespace_id": row.excluded.namespace_id}
+    return row.on_conflict_do_update(index_elements=callers.primary_key, set_=latest)
+
+
+_CALLERS = Bulk(types_of(callers), _upsert_caller)
+
+
+def add_callers(connection: Connection, added: Sequence[tuple[str, Caller]]) -> list[None]:
+    """Note each of these callers of the operation with that id."""
+    listed = among(connection, operations.c.id, {id for id, _ in added})
+    query = select(operations.c.id, operations.c.serial).where(listed, IS_NOT_ERASED)
+    # This lock keeps out a purge and an erasure, but not the sender that stores its outcome.
+    locked = query.order_by(operations.c.id).with_for_update(read=True, key_share=True)
+    serials = {row.id: row.serial for row in connection.execute(locked)}
+    # The namespace's id has a column of its own, because format 2 cannot read it in the JSON.
+    rows = {
+        (serials[id], as_json(who)): namespace_id
+        for id, (*who, namespace_id) in added
+        if id in serials
+    }
+    execute_many(connection, _CALLERS, [(*key, rows[key]) for key in sorted(rows)])
+    # The purge is postponed. Otherwise one that is already asking Temporal about the earlier
+    # callers would delete the record without knowing of this caller.
+    postpone(connection, list(serials.values()), _CALLER_CHECK_SECONDS)
+    return [None] * len(added)
 
 
 def _is_expired(connection: Connection) -> ColumnElement[bool]:
