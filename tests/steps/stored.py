@@ -42,7 +42,7 @@ class Sender:
     async def requests(self, items, call="run/1"):
         origin = Origin("default", "1", "pay_all", "payouts", "pay-day", "PayDay")
         caller = callers.step_attempt(call, 1)
-        return [await self.payloads.step_request(self.guarded, origin, [i], caller) for i in items]
+        return [await self.payloads.request(self.guarded, origin, [i], call=caller) for i in items]
 
     async def change(self, ids, rule):
         records = await asyncio.gather(*map(self.store.read, ids))

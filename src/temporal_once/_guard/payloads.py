@@ -125,7 +125,7 @@ class Payloads:
             # so the arguments must then be decoded again.
             if not typed or len(args) != len(guarded.parameters.names):
                 sent = serializer.to_payloads(args)
-                args = _arguments(guarded, serializer, sent)
+                args = decode_arguments(guarded, serializer, sent)
             key = guarded.key(args, origin.workflow_id)
             id, shown = guarded.id_of(key), key.as_json()
             if json is None and len(args) == 1:
@@ -134,10 +134,7 @@ class Payloads:
         except InvalidRequest:
             raise
         except Exception as error:
-            raise InvalidRequest(
-                f"The arguments of {guarded.name!r} do not fit its signature, or cannot be "
-                f"serialised ({_cause(error)})."
-            ) from error
+            raise unfit_arguments(guarded, error) from error
         serialized = serializer.bare(json) or await serializer.encode(
             [json_payload(json)] if json else payloads
         )
@@ -145,40 +142,6 @@ class Payloads:
         namespace_id = self._namespace_id() if guarded.policy.retention else ""
         blank = unsaved_record(id, guarded.name, shown, origin, call, serialized, namespace_id)
         return Request(guarded, args, key, blank, serialized, payloads=payloads, json=json)
-
-    async def step_request(
-        self, guarded: GuardedActivity, origin: Origin, args: Sequence[Any], call: str
-    ) -> Request:
-        """Build a step's request, whose arguments no converter has carried yet.
-
-        The body gets a decoded copy, which is exactly what the status query will get. So arguments
-        that would not survive that are refused: a query could not find their effect.
-        """
-        hints, serializer = guarded.parameters.hints, self.serializers.at(origin)
-        if len(hints) == 1 and hints[0] and (copy := serializer.copy_of(args[0], hints[0])):
-            return await self.request(guarded, origin, (copy.value,), call=call, json=copy.json)
-        request = await self.request(guarded, origin, args, typed=False, call=call)
-        if list(request.args) != list(args):
-            fields = guarded.differing_fields(request.args, args)
-            # An argument with no annotation comes back as plain JSON, even if it means the same.
-            fields += [
-                name
-                for name, hint, given, decoded in zip(
-                    guarded.parameters.names,
-                    guarded.parameters.hints,
-                    args,
-                    request.args,
-                    strict=True,
-                )
-                if hint is None and type(given) is not type(decoded)
-            ]
-            if fields:
-                raise InvalidRequest(
-                    f"The arguments of {guarded.name!r} change when they are stored and read: "
-                    f"{', '.join(fields[:20])}. Annotate each with the type that it has, and keep "
-                    "secrets and clients out of them."
-                )
-        return request
 
     async def unreadable_request(
         self, guarded: GuardedActivity, origin: Origin, args: Sequence[Any], call: str
@@ -230,7 +193,7 @@ class Payloads:
         self, guarded: GuardedActivity, record: Record, payloads: Sequence[Payload]
     ) -> tuple[Any, ...]:
         try:
-            return _arguments(guarded, self.serializers.of(record), payloads)
+            return decode_arguments(guarded, self.serializers.of(record), payloads)
         except Exception as error:
             raise Unreadable(
                 f"Today's types cannot read the request of {record.name} {record.id} "
@@ -259,8 +222,8 @@ class Payloads:
             return
         try:
             fields = guarded.differing_fields(
-                _arguments(guarded, theirs, stored),
-                _arguments(guarded, ours, request.payloads or new),
+                decode_arguments(guarded, theirs, stored),
+                decode_arguments(guarded, ours, request.payloads or new),
             )
             problem = fields and f"that differs in {', '.join(fields[:20])}"
         except Exception as error:
@@ -398,6 +361,13 @@ def error_type(error: BaseException) -> str:
     return storable(declared) if declared else type(error).__name__
 
 
+def unfit_arguments(guarded: GuardedActivity, error: Exception) -> InvalidRequest:
+    return InvalidRequest(
+        f"The arguments of {guarded.name!r} do not fit its signature, or cannot be serialised "
+        f"({_cause(error)})."
+    )
+
+
 def _cause(error: Exception) -> str:
     """Describe an error without its message, which may quote the payload."""
     return "it holds half of a surrogate pair" if "surrogate" in str(error) else error_type(error)
@@ -447,7 +417,7 @@ def _faithful(
     return payloads
 
 
-def _arguments(
+def decode_arguments(
     guarded: GuardedActivity, serializer: Serializer, payloads: Sequence[Payload]
 ) -> tuple[Any, ...]:
     hints = (*guarded.parameters.hints, *[None] * len(payloads))

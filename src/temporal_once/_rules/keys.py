@@ -190,7 +190,7 @@ def _tagged(value: Any) -> tuple[str, str]:
             return "e", "".join(sorted(map(canonical, value)))
         case Secret() | SecretStr() | SecretBytes():
             return _tagged(value.get_secret_value())
-    fields = _fields(value)
+    fields = fields_in(value)
     if fields is None:
         # URLs, IP addresses, paths and the like are serialised as text, so they count as that text.
         return "s", str(value)
@@ -213,7 +213,7 @@ def _number(value: int | float | Decimal) -> str:
     return f"{significant}e{exponent + len(text) - len(significant)}"
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def fields_in(value: Any) -> Mapping[Any, Any] | None:
     """Return a structured value's fields by name, or None for a value that is compared whole."""
     if isinstance(value, Mapping):
         return value
@@ -240,7 +240,7 @@ def differences(old: Any, new: Any, ignore: Collection[Path], path: Path = ()) -
     if old is _ABSENT or new is _ABSENT:
         yield path
         return
-    old_fields, new_fields = _fields(old), _fields(new)
+    old_fields, new_fields = fields_in(old), fields_in(new)
     if old_fields is not None and new_fields is not None:
         # In a mapping nested inside an argument or result, the keys may be customers' data. Errors
         # and reviews quote these paths, so the path that is reported stops at the mapping.

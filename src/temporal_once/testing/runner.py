@@ -23,6 +23,7 @@ from temporal_once._guard.declarations.guarded_activity import GuardedActivity
 from temporal_once._guard.declarations.with_steps import StepsByDeclaration
 from temporal_once._guard.payloads import Replay
 from temporal_once._guard.status_queries.reconcile import ReconcileResult
+from temporal_once._guard.steps.fixed_arguments import FixedArguments
 from temporal_once._worker.activity_interceptor import current_attempt, origin_of, steps_attempt
 from temporal_once.errors import NotSent, OutcomeUnknown
 from temporal_once.testing.killing import KillableStore, Killed
@@ -150,9 +151,8 @@ class OperationAttempts(Attempts):
         attempt = current_attempt(args, invoke)
         if _sdk.activity_name(guarded.function) is None:
             # A step refuses arguments that would change when they are stored.
-            await guard.require_scope(attempt.origin)
             whole = guarded.parameters.with_defaults(args)
-            await guard.runtime.payloads.step_request(guarded, attempt.origin, whole, "")
+            FixedArguments.of(guard.runtime.payloads, guarded, attempt.origin, whole)
         await guard.run(guarded, attempt)
         if guarded.declaration.transactional:
             self._worker.store.reach("after the commit")

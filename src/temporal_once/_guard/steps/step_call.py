@@ -3,8 +3,8 @@
 import asyncio
 import math
 import sys
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from temporal_once._guard.payloads import Request, error_type
 from temporal_once._guard.runtime import logger
 from temporal_once._guard.steps.attempt_state import AttemptState
 from temporal_once._guard.steps.batch_send import ITEMS_PER_TURN, BatchSend
+from temporal_once._guard.steps.fixed_arguments import FixedArguments
 from temporal_once._guard.steps.step_items import Item
 from temporal_once._protocol import GivenUp
 from temporal_once._rules.answers import Applied
@@ -46,20 +47,38 @@ class StepCalling:
 
     async def requests(self, calls: Sequence[Sequence[Any]]) -> list[Request]:
         """Build a request from each list of arguments, waiting for the codec if that is down."""
-        state = self._state
-        origin, build = state.attempt.origin, state.runtime.payloads.step_request
+        state, guarded = self._state, self._guarded
+        origin, payloads = state.attempt.origin, state.runtime.payloads
+        # No `await` may come between two items here, or the caller could change the later ones.
+        fixed: list[FixedArguments] = []
+        with self._naming_the_item(fixed):
+            for args in calls:
+                fixed.append(FixedArguments.of(payloads, guarded, origin, args))
 
         async def build_all() -> list[Request]:
             await state.guard.require_scope(origin)
-            requests = []
-            for args in calls:
-                requests.append(await build(self._guarded, origin, args, state.call_id))
-                if len(requests) % ITEMS_PER_TURN == 0:
-                    await asyncio.sleep(0)
+            requests: list[Request] = []
+            with self._naming_the_item(requests):
+                for each in fixed:
+                    requests.append(await each.request(payloads, guarded, origin, state.call_id))
+                    if len(requests) % ITEMS_PER_TURN == 0:
+                        await asyncio.sleep(0)
             return requests
 
         with state.waiting():
             return await self._patiently(build_all)
+
+    @contextmanager
+    def _naming_the_item(self, accepted: Sized) -> Iterator[None]:
+        """Add to a batch's `InvalidRequest` that it is about the item after those `accepted`."""
+        try:
+            yield
+        except InvalidRequest as error:
+            if not self._guarded.declaration.is_batch:
+                raise
+            raise InvalidRequest(
+                f"No item was sent, because of the one at index {len(accepted)}. {error.message}"
+            ) from error.__cause__
 
     async def outcomes(self, requests: Sequence[Request]) -> list[Applied[Any] | Exception]:
         """Return each request's outcome. The requests must have different keys."""
