@@ -1,10 +1,13 @@
-"""Statistics lag behind a table that grows. A write must not read the whole table meanwhile."""
+"""Statistics lag behind a table that grows. A statement must not read the whole table meanwhile."""
 
 import asyncio
 
+import pytest
 from sqlalchemy import text
 
+from benchmarks.operator import seed
 from temporal_once._store.db.database import Database
+from temporal_once._store.store import SqlStore
 from temporal_once.inbox import Inbox
 from tests.store.workers import sql
 from tests.support.pgbouncer import pgbouncer
@@ -77,3 +80,20 @@ async def test_writes_are_prepared_only_on_a_direct_connection(postgres_url):
     assert await most_prepared(postgres_url) > 0
     with pgbouncer(postgres_url) as url:
         assert await most_prepared(url) == 0
+
+
+@pytest.mark.parametrize("only_unusual", [True, False])
+async def test_finding_a_calls_steps_does_not_read_the_settled_operations(
+    postgres_url, only_unusual
+):
+    """The planner expects a search inside `context` to match one row, and so may do that first."""
+    await seed(postgres_url, 40_000)
+    sql(postgres_url, "UPDATE once_operations SET recheck_at = 0 WHERE serial > 37000")
+    freeze_statistics(postgres_url, "once_operations")
+    before = await rows_read(postgres_url, "once_operations")
+
+    store = SqlStore(postgres_url)
+    assert await store.sent_by("default", "pay-day", "run/1/attempt-", only_unusual) == []
+    await store.close()
+
+    assert await rows_read(postgres_url, "once_operations") - before < 10_000

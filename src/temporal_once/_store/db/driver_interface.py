@@ -11,7 +11,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import URL, Column, ColumnElement, Connection, Engine, Select, Table
+from sqlalchemy import URL, Column, ColumnElement, Connection, Engine, Select, SelectBase, Table
 from sqlalchemy.sql.expression import UpdateBase
 
 from temporal_once._rules.operations.record import Change, Record
@@ -169,6 +169,10 @@ class Driver(ABC):
 
         One parameter for the array costs less than a parameter for each of thousands of values.
         """
+
+    def among_rows(self, column: ColumnElement[Any], rows: SelectBase) -> ColumnElement[bool]:
+        """Return the condition `column IN rows`, in a form that looks each row up in an index."""
+        return column.in_(rows)
 
     def look_up(
         self, query: Select[Any], column: ColumnElement[Any], array: ColumnElement[str]

@@ -116,7 +116,7 @@ def is_sent_by(
         is_theirs = callers.c.caller == as_json([namespace, workflow_id, None])
         parts.append(select(callers.c.operation).where(is_theirs))
     has_sender = rows.context.contains(as_json([sender])[1:-2], autoescape=True)
-    return rows.serial.in_(union(*parts)) & has_sender
+    return driver_of(connection).among_rows(rows.serial, union(*parts)) & has_sender
 
 
 def serial_range(connection: Connection) -> range:

@@ -16,6 +16,7 @@ from sqlalchemy import (
     Connection,
     Engine,
     Select,
+    SelectBase,
     Table,
     Text,
     any_,
@@ -224,9 +225,12 @@ class Postgres(Driver):
         connection.execute(_built(self, *rows), batches)
 
     def among(self, column: ColumnElement[Any], array: ColumnElement[str]) -> ColumnElement[bool]:
-        # This compares with an array. With a join, a planner that has no statistics yet would scan
-        # the whole table to hash it.
-        return column == any_(func.array(_items(array, column).scalar_subquery()))
+        return self.among_rows(column, _items(array, column))
+
+    def among_rows(self, column: ColumnElement[Any], rows: SelectBase) -> ColumnElement[bool]:
+        # This compares with an array. With a join, a planner that has no statistics yet, or that
+        # overrates another condition, would scan the whole table.
+        return column == any_(func.array(rows.scalar_subquery()))
 
     def look_up(
         self, query: Select[Any], column: ColumnElement[Any], array: ColumnElement[str]
