@@ -177,6 +177,6 @@ async def test_checkpoints_keep_the_lease_when_no_renewal_gets_in(rig):
             raise StoreUnavailable("lost")
         return await write(change)
 
-    node.store.write = without_renewals
+    node.guard.runtime.store.write = without_renewals
     assert await node.call(steps, 40, 10, 0.1) == 40
     assert await rig.state("steps") == "succeeded"

@@ -292,9 +292,10 @@ async def test_a_step_waits_for_the_store_and_opens_no_review(scene, monkeypatch
     @with_steps(mailer.invite)
     @activity.defn
     async def host(guest: str) -> str:
-        failing_at_first("write")
-        failing_at_first("read_call")
         return await mailer.invite(Invitation(guest))
+
+    failing_at_first("write")
+    failing_at_first("read_call")
 
     async with scene.worker(host):
         assert (

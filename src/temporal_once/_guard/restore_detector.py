@@ -10,17 +10,16 @@ noticed, and is "open" for as long as its review is.
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from temporal_once._rules.operations.callers import has_sender
 from temporal_once._rules.operations.proof import with_safe_times
-from temporal_once._rules.operations.record import Change, Policy, Record
-from temporal_once._rules.operations.step_calls import StepCall
+from temporal_once._rules.operations.record import Policy, Record
 from temporal_once._rules.operations.trust import RestoreMarker, StoreStatus
-from temporal_once._store.store_interface import Store, Written
+from temporal_once._store.store_interface import Store
 from temporal_once.errors import StoreUnavailable
 
 logger = logging.getLogger("temporal_once")
@@ -258,7 +257,10 @@ class CorrectedStore:
     ) -> None:
         self._store, self._restore_detector, self.lease = store, restore_detector, lease
         self._namespace = namespace
+        self.write = store.write
         self.note = store.note
+        self.read_call = store.read_call
+        self.change_call = store.change_call
         self.declare = store.declare
         self.settle_scope = store.settle_scope
         self.add_caller = store.add_caller
@@ -279,15 +281,6 @@ class CorrectedStore:
         ids = await self._store.sent_by(self._namespace, workflow_id, sender, only_unusual)
         found = await asyncio.gather(*map(self.read, ids))
         return [record for record in found if record and has_sender(record, sender)]
-
-    def read_call(self, call: str) -> Awaitable[StepCall]:
-        return self._store.read_call(call)
-
-    def change_call(self, call: str, rule: Callable[[StepCall], StepCall]) -> Awaitable[StepCall]:
-        return self._store.change_call(call, rule)
-
-    def write(self, change: Change) -> Awaitable[Written]:
-        return self._store.write(change)
 
     async def corrected(self, record: Record, began: float) -> Record:
         """Correct a record from a query that started at `began`, on the event loop's clock."""

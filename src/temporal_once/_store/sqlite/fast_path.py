@@ -80,7 +80,8 @@ def write(cursor: DBAPICursor, changes: Sequence[Change]) -> list[Written]:
         else:
             cursor.execute(_READ, (record.id,))
             written.append(lost_to(to_record(*cursor.fetchall())))
-    cursor.executemany(_INDEX, search_index.term_rows(added))
+    if added:
+        cursor.executemany(_INDEX, search_index.term_rows(added))
     return written
 
 
