@@ -4,7 +4,7 @@ import asyncio
 
 import psycopg
 import pytest
-from sqlalchemy import make_url, text
+from sqlalchemy import func, make_url, select, text
 from temporalio import activity
 
 from temporal_once import Declined, OutcomeUnknown, ReferenceForm, current_operation, guarded
@@ -139,12 +139,14 @@ async def test_a_transactional_body_has_the_users_own_limits(stack, postgres_url
     @guarded(key="order", transactional=True, reference=reference)
     @activity.defn
     async def limits(order: str) -> str:
-        both = "SELECT current_setting('lock_timeout') || current_setting('statement_timeout')"
-        return await current_operation().connection.scalar(text(both))
+        names = "lock_timeout", "statement_timeout", "jit"
+        settings = select(func.concat(*map(func.current_setting, names)))
+        return await current_operation().connection.scalar(settings)
 
     sql(postgres_url, f"ALTER DATABASE {make_url(postgres_url).database} SET lock_timeout = '9s'")
     node = await worker(stack, reached(way, postgres_url), limits)
-    assert await node.call(limits, "1") == "9s0"
+    assert await node.call(limits, "1") == "9s0on"
+    assert await node.store.database.read(lambda c: c.scalar(text("SHOW jit"))) == "off"
 
 
 @pytest.mark.parametrize("way", ["url", "pgbouncer", "asyncpg"])

@@ -50,12 +50,13 @@ _DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "15", "tcp_user_timeout
 # With several hosts, one that is down must leave time to try the next, and standbys are skipped.
 _SEVERAL_HOSTS = {"connect_timeout": "2", "target_session_attrs": "read-write"}
 # These settings are local to the transaction. Behind a pooler, a session's settings would leak to
-# other clients.
+# other clients. Compiling one of our queries takes the server far longer than running it does.
 _BEGIN = text(
     "SELECT pg_is_in_recovery(), current_setting('lock_timeout'), "
     "current_setting('statement_timeout'), "
     "concat(pg_postmaster_start_time(), CAST(to_regclass('once_operations') AS oid)), "
-    "pg_backend_pid(), "
+    "pg_backend_pid(), current_setting('jit'), "
+    "set_config('jit', 'off', true) || "
     f"{LIMITS.format(local='true')} || "
     "set_config('statement_timeout', :limit, true) || "
     "set_config('idle_in_transaction_session_timeout', :limit, true)"
@@ -67,7 +68,7 @@ _LIFTED = type_coerce(
         "set_config('lock_timeout', :lock, true) || set_config('statement_timeout', :run, true) || "
         "set_config('idle_in_transaction_session_timeout', :idle, true) || "
         "set_config('tcp_keepalives_idle', :probe, true) || "
-        "set_config('tcp_keepalives_interval', '1', true)"
+        "set_config('tcp_keepalives_interval', '1', true) || set_config('jit', :jit, true)"
     ),
     Text,
 ).label("lifted")
@@ -152,10 +153,10 @@ class Postgres(Driver):
         self, connection: Connection, *, writes: bool, standby: bool, timeout: float
     ) -> object:
         found = connection.execute(_BEGIN, {"limit": _milliseconds(timeout)}).one()
-        is_standby, lock_timeout, statement_timeout, fingerprint, process = found[:5]
+        is_standby, lock, run, fingerprint, process, jit = found[:6]
         if is_standby and not standby:
             raise OSError(STANDBY)
-        connection.info["once_limits"] = {"lock": lock_timeout, "run": statement_timeout}
+        connection.info["once_limits"] = {"lock": lock, "run": run, "jit": jit}
         if connection.get_execution_options().get(_OWN):
             _prepare_writes(connection, writes, process)
         return fingerprint
