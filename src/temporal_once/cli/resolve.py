@@ -95,7 +95,10 @@ def _row(
     from temporal_once.operator.deciding.typed_json import parse_json
 
     if id is None or decision is None or seen is None:
-        raise click.UsageError("Give ID, DECISION and --seen, or give --file.")
+        raise click.UsageError(
+            "Give ID, DECISION and --seen, or give --file. `reviews show ID` prints the revision "
+            "to pass as --seen."
+        )
     given |= given_result(given.pop("result", None), given.pop("result_file", None))
     option = USUAL[decision.replace("-", "_")]
     if stray := choices.stray_field(option, given):

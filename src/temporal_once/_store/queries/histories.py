@@ -1,6 +1,6 @@
 """Reads all that the store knows about one operation or subject."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -74,17 +74,21 @@ def history_of(
     of: OperationView,
     undoes: str | None,
     in_result: Collection[str],
+    covering: Mapping[str, set[int]],
     shared: dict[int, Review],
 ) -> History:
     """Gather an operation's journal and reviews, and all that is related to the operation.
 
-    `in_result` has the texts of its result that could name a subject. `shared` keeps the shared
-    reviews from one call to the next.
+    `in_result` has the texts of its result that could name a subject. `covering` is from
+    `related.covering_reviews`. `shared` keeps the reviews of many operations from one call to the
+    next.
     """
     keys = related.subjects_of(connection, [of], {of.id: in_result})[of.id]
     around = [r for key in keys for r in list_reviews(connection, **key._asdict())]
-    if ids := related.open_reviews_around(connection, [of], {of.id: keys})[of.id]:
-        around += list_reviews(connection, reviews.c.id.in_(ids))
+    ids = related.open_reviews_around(connection, [of], {of.id: keys}, covering)[of.id]
+    if unread := [id for id in ids if id not in shared]:
+        shared |= {each.id: each for each in list_reviews(connection, reviews.c.id.in_(unread))}
+    around += [shared[id] for id in ids if id in shared]
     undo = list_operations(connection, operations.c.id == of.undo) if of.undo else []
     waiting = select(waiters.c.workflow_id).where(waiters.c.operation == of.id)
     own = list_reviews(connection, IS_UNSHARED, operation=of.id)

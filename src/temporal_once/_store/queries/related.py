@@ -73,14 +73,30 @@ def subjects_of(
     return found
 
 
+def covering_reviews(connection: Connection, ids: Collection[str]) -> dict[str, set[int]]:
+    """Return for each operation the open reviews that point at another, and name it too."""
+    covering: dict[str, set[int]] = {id: set() for id in ids}
+    opened = select(*reviews.c["id", "operation"]).where(IS_OPEN, reviews.c.kind.in_(_OF_SEVERAL))
+    of_several = connection.execute(opened).all()
+    steps = lifecycle.histories(connection, [row.id for row in of_several]) if of_several else {}
+    for row in of_several:
+        for detail in (step.detail or {} for step in steps[row.id]):
+            for id in covering.keys() & {detail.get("operation"), *detail.get("operations", ())}:
+                if id != row.operation:
+                    covering[id].add(row.id)
+    return covering
+
+
 def open_reviews_around(
-    connection: Connection, views: Sequence[OperationView], linked: SubjectsById
+    connection: Connection,
+    views: Sequence[OperationView],
+    linked: SubjectsById,
+    covering: Mapping[str, set[int]],
 ) -> dict[str, list[int]]:
     """Return the ids of the open reviews that bear on each operation, and do not point at it."""
     of_subject: defaultdict[SubjectKey, set[int]] = defaultdict(set)
     of_undo: defaultdict[str | None, set[int]] = defaultdict(set)
     of_workflow: defaultdict[tuple[str, str | None], set[int]] = defaultdict(set)
-    covering: defaultdict[str, set[int]] = defaultdict(set)
     opened = select(*reviews.c["id", "operation", "source", "subject"]).where(IS_OPEN)
     names = [key.subject for keys in linked.values() for key in keys]
     undos = [view.undo for view in views if view.undo]
@@ -100,13 +116,6 @@ def open_reviews_around(
         )
         for row in connection.execute(theirs):
             of_workflow[row.namespace, row.workflow_id].add(row.id)
-    of_several = connection.execute(opened.where(reviews.c.kind.in_(_OF_SEVERAL))).all()
-    steps = lifecycle.histories(connection, [row.id for row in of_several]) if of_several else {}
-    for row in of_several:
-        for detail in (step.detail or {} for step in steps[row.id]):
-            for id in {detail.get("operation", row.operation), *detail.get("operations", ())}:
-                if id != row.operation:
-                    covering[id].add(row.id)
 
     def around(view: OperationView) -> list[int]:
         found = (

@@ -1,5 +1,7 @@
 """Offers and makes the decisions that close a review of an operation, or of the whole store."""
 
+import asyncio
+
 from temporal_once._rules.operations import decisions, flags
 from temporal_once._rules.operations.record import Change, Record
 from temporal_once._rules.operations.sending import Outcome
@@ -11,9 +13,9 @@ from temporal_once._store.db.database import Connection
 from temporal_once._store.db.expressions import among
 from temporal_once._store.operations import held_calls, integrity
 from temporal_once._store.queries import member_views, statistics
-from temporal_once._store.queries.operation_views import find_operation, list_operations
+from temporal_once._store.queries.operation_views import list_operations
 from temporal_once._store.reviews import lifecycle, workflow_reviews
-from temporal_once._store.row_views import Entry, Review
+from temporal_once._store.row_views import Entry, OperationView, Review
 from temporal_once._store.schema.tables import operations
 from temporal_once._store.store import SqlStore
 from temporal_once.errors import DecisionRefused
@@ -136,13 +138,12 @@ class OperationReviews:
             records = await read(held_calls.undecided, review.id)
         else:
             ids = await read(workflow_reviews.covered, review.id)
-            records = [record for id in ids if (record := await self._store.read(id))]
+            records = list(filter(None, await asyncio.gather(*map(self._store.read, ids))))
+        views = await read(_views_by_id, [record.id for record in records])
         return [
-            Covered(
-                operation=await read(find_operation, record.id),
-                followed_by=flags.flag_of(record).followed,
-            )
+            Covered(operation=views[record.id], followed_by=flags.flag_of(record).followed)
             for record in records
+            if record.id in views
         ]
 
     async def _refusal(self, record: Record, review: Review, option: Option) -> str | None:
@@ -179,12 +180,16 @@ class OperationReviews:
             raise preconditions.stale_review(review)
 
 
+def _views_by_id(connection: Connection, ids: list[str]) -> dict[str, OperationView]:
+    stored = list_operations(connection, among(connection, operations.c.id, ids))
+    return {view.id: view for view in stored}
+
+
 def _abandoned_runs(connection: Connection, history: list[Entry]) -> list[AbandonedRun]:
     runs = []
     for detail in (step.detail for step in history if step.detail and "operations" in step.detail):
         ids = detail["operations"]
-        stored = list_operations(connection, among(connection, operations.c.id, ids))
-        by_id = {view.id: view for view in stored}
+        by_id = _views_by_id(connection, ids)
         found, purged = (
             [by_id[id] for id in ids if id in by_id],
             [id for id in ids if id not in by_id],

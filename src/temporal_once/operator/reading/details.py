@@ -14,7 +14,7 @@ from temporal_once._rules.states import APPLIED, State
 from temporal_once._rules.text import is_storable
 from temporal_once._store import taking_back
 from temporal_once._store.operations import definitions
-from temporal_once._store.queries import search
+from temporal_once._store.queries import related, search
 from temporal_once._store.queries.histories import History, history_of
 from temporal_once._store.queries.operation_views import find_operation
 from temporal_once._store.row_views import Entry, NoSuchItem, OperationView, Review
@@ -57,6 +57,7 @@ class Details:
         lost_commits = []
         if status.gap_is_open:
             lost_commits = await by_id.lost_commit_reviews(self._database, limit=1)
+        covering = await self._database.read(related.covering_reviews, [view.id for view in views])
         found, shared = [], dict[int, Review]()
         for view, record in zip(views, records, strict=True):
             if record is None:
@@ -64,7 +65,7 @@ class Details:
             definition = declared.get(view.name)
             undoes = definition.policy.undoes if definition else None
             ids = await self._ids_in(record)
-            history = await self._database.read(history_of, view, undoes, ids, shared)
+            history = await self._database.read(history_of, view, undoes, ids, covering, shared)
             detail = await self._stored_facts(view, record, definition, history, payloads=payloads)
             if lost_commits and is_suspect(record, status.gap_ended_at or 0):
                 detail.related_reviews.extend(lost_commits)

@@ -18,7 +18,8 @@ async def added_to(page: Page, database: Database, details: Details) -> Page:
 
     def read(connection: Connection) -> list[OperationView]:
         linked = related.subjects_of(connection, views, in_result) if has_subjects else {}
-        around = related.open_reviews_around(connection, views, linked)
+        covering = related.covering_reviews(connection, [view.id for view in views])
+        around = related.open_reviews_around(connection, views, linked, covering)
         disputed = related.disputed(connection, views, linked)
         return [
             view.model_copy(
