@@ -18,6 +18,7 @@ from temporal_once._threads import in_daemon_thread
 # The most threads that one bulkhead runs at once. This is more than a worker's activity slots, so
 # only calls that hang can use them all.
 MAX_THREADS = 256
+_ITEMS_AT_ONCE = 32
 _LONGEST_DELAY = 3600.0  # This caps, in seconds, the delay that an error may ask for.
 # After a failure, calls are spaced by a pause within these bounds, in seconds. Each failure doubles
 # the pause, and each success halves it until it is gone.
@@ -33,6 +34,8 @@ class Bulkhead:
 
     def __init__(self) -> None:
         self._threads = threading.Semaphore(MAX_THREADS)
+        self.item_turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
+        """A batch's items take these turns to call a function that answers for one at a time."""
         self._next_call_at = -math.inf
         self._pause = 0.0
 

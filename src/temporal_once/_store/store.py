@@ -33,6 +33,7 @@ class SqlStore:
         self._notes = self._batcher(lambda rows: database.write(records.add_notes, rows))
         self._call_reads = self._batcher(lambda calls: database.read(step_call_rows.read, calls))
         self._callers = self._batcher(self._add_callers, alone=self._add_caller)
+        self._definition_reads: Batcher[None, dict[str, Definition]] = self._batcher(self._load)
         shared = cache(self._writer)
         flushes = {
             WriteKind.FIRST_CLAIM: fast.claims,
@@ -86,7 +87,7 @@ class SqlStore:
 
     async def declare(self, declared: Sequence[Definition]) -> dict[str, Definition]:
         if not declared:
-            return await self.database.read(definitions.load)
+            return await self._definition_reads.submit(None)
         await self.database.write(integrity.compare_clocks)
         return await self.database.write(definitions.declare, declared)
 
@@ -157,6 +158,9 @@ class SqlStore:
 
     async def _read(self, ids: list[str]) -> list[Record | None]:
         return await self.database.read(records.read, ids)
+
+    async def _load(self, callers: list[None]) -> list[dict[str, Definition]]:
+        return [await self.database.read(definitions.load)] * len(callers)
 
     async def _add_callers(self, added: list[tuple[str, Caller]]) -> list[None]:
         return await self.database.transact(

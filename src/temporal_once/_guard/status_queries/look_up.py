@@ -9,7 +9,7 @@ from temporal_once._guard.attempt import Attempt
 from temporal_once._guard.declarations.guarded_activity import GuardedActivity
 from temporal_once._guard.payloads import Request
 from temporal_once._guard.runtime import Runtime
-from temporal_once._guard.status_queries.reconcile import ask
+from temporal_once._guard.status_queries.reconcile import NO_WAIT, ask
 from temporal_once._rules.operations.origin import Origin
 from temporal_once._rules.operations.proof import ABSENT, Answer, AnswerKind
 from temporal_once._rules.operations.record import Record
@@ -67,8 +67,12 @@ class LookUp:
     ) -> Answer:
         if not guarded.policy.has_query:
             return CANNOT_ASK
-        left, key = self.time_left(), self._request.key
-        return await ask(self._runtime, guarded, record, timeout=left, args=args, key=key)
+        # After a restore, each item of a batch asks whether it has been undone. Thousands of such
+        # queries at once would time out, and would starve the provider's other callers.
+        is_one_of_many = self._request.guarded.policy.is_batch and not guarded.policy.is_batch
+        async with self._runtime.bulkheads[guarded.name].item_turns if is_one_of_many else NO_WAIT:
+            left, key = self.time_left(), self._request.key
+            return await ask(self._runtime, guarded, record, timeout=left, args=args, key=key)
 
     async def as_request_of(self, guarded: GuardedActivity, origin: Origin) -> Request | None:
         """Read the caller's arguments as a request of `guarded`.
