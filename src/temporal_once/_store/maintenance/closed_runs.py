@@ -27,7 +27,6 @@ from temporal_once._store.operations import integrity, records
 from temporal_once._store.operations.lookups import serial_range
 from temporal_once._store.reviews import lifecycle
 from temporal_once._store.schema import search_index
-from temporal_once._store.schema.record_rows import RECORD_COLUMNS, to_record
 from temporal_once._store.schema.tables import (
     HAD_FAULTS,
     callers,
@@ -88,10 +87,10 @@ class Abandoned(NamedTuple):
     effects: list[str] | None
 
 
-def records_of(
+def operations_of(
     connection: Connection, namespace: str, workflow_ids: Collection[str]
-) -> dict[str, list[Record]]:
-    """Return, for each of these workflows, the records that it called or was the last to send."""
+) -> dict[str, list[str]]:
+    """Return, for each of these workflows, the ids of all that it called or last sent."""
     if not (stored := serial_range(connection)):
         return {}
     serials = {
@@ -109,14 +108,14 @@ def records_of(
     for serial, who in connection.execute(noted):
         later_callers[serial].add(ids_by_text[who])
     wanted = among(connection, operations.c.serial, serials | later_callers.keys())
-    query = select(operations.c.serial, *RECORD_COLUMNS).where(wanted).order_by(operations.c.serial)
+    query = select(*operations.c["serial", "id", "namespace", "workflow_id"]).where(wanted)
     found = defaultdict(list)
-    for serial, *row in connection.execute(query):
-        record, workflows = to_record(row), later_callers[serial]
-        if record.namespace == namespace and record.workflow_id in workflow_ids:
-            workflows.add(record.workflow_id or "")
-        for id in workflows:
-            found[id].append(record)
+    for row in connection.execute(query.order_by(operations.c.serial)):
+        workflows = later_callers.get(row.serial, set())
+        if row.namespace == namespace and row.workflow_id in workflow_ids:
+            workflows.add(row.workflow_id)
+        for workflow_id in workflows:
+            found[workflow_id].append(row.id)
     return found
 
 
@@ -138,7 +137,7 @@ def note(
 
     A run's family is the id of its own workflow and those of its descendants.
     """
-    senders = records_of(connection, namespace, set().union(*families.values())).keys()
+    senders = operations_of(connection, namespace, set().union(*families.values())).keys()
     place = {"namespace": namespace, "namespace_id": namespace_id}
     if rows := [
         {**run._asdict(), **place, "due_at": run.closed_at + grace}
@@ -228,7 +227,7 @@ def finish_for_erasure(connection: Connection, workflow_ids: Collection[str]) ->
         named = [
             id for id in workflow_ids if id == run.workflow_id or as_json([id])[1:-1] in findings
         ]
-        if named and not records_of(connection, run.namespace, named):
+        if named and not operations_of(connection, run.namespace, named):
             finish(connection, run.run_id)
 
 

@@ -88,7 +88,8 @@ def plan(connection: Connection, selection: Selection) -> ErasurePlan:
         *related.subjects_of(connection, views, selection.in_results).values()
     )
     callers = _callers_of(connection, ids)
-    own = {caller for caller in callers if not _calls_others(connection, caller, ids)}
+    erased = set(ids)
+    own = {caller for caller in callers if not _calls_others(connection, caller, erased)}
     ours = _events_naming(connection, ids)
     by_effect = effect_subjects.among_shown(connection, shown, selection.effect_ids, ids)
     linked = ours.keys() | by_effect | _subjects_of(connection, own)
@@ -100,7 +101,7 @@ def plan(connection: Connection, selection: Selection) -> ErasurePlan:
             return subject in theirs or not (mapped | watching) <= own
         # A workflow that serves many customers may watch each one's payment. And a subject may be
         # mapped to a workflow that has called nothing, such as the caller's parent.
-        is_anothers = any(_calls_others(connection, each, ids) for each in mapped - callers)
+        is_anothers = any(_calls_others(connection, each, erased) for each in mapped - callers)
         return subject in theirs or is_anothers or not watching <= callers
 
     named = _named(connection, [selection.subject] if selection.subject else [], selection.source)
@@ -192,8 +193,8 @@ def _calls_others(connection: Connection, workflow: WorkflowKey, ids: Collection
     first = search.everything(connection, search.Filter(workflow=workflow.id))
     if any(each.id not in ids and each.namespace == workflow.namespace for each in first):
         return True
-    later = closed_runs.records_of(connection, workflow.namespace, [workflow.id])
-    return any(each.id not in ids for each in later.get(workflow.id, ()))
+    later = closed_runs.operations_of(connection, workflow.namespace, [workflow.id])
+    return any(id not in ids for id in later.get(workflow.id, ()))
 
 
 def _subjects_of(connection: Connection, workflows: Collection[WorkflowKey]) -> set[SubjectKey]:

@@ -6,7 +6,6 @@ A later run that does not complete takes nothing, so a run is watched while such
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import chain
 
 from temporalio.client import (
     WorkflowExecution,
@@ -82,15 +81,14 @@ class _Look:
         is_watched |= bool(standing) and await self._review(standing, records, findings)
         if is_watched:
             findings.effects = [record.id for record in effects]
-            await self._database.write(closed_runs.keep_findings, run.run_id, findings)
+            if run.findings is None or findings != run.read_findings():
+                await self._database.write(closed_runs.keep_findings, run.run_id, findings)
         else:
             await self._database.write(closed_runs.finish, run.run_id)
 
     async def _records_of(self, workflow_ids: Collection[str]) -> list[Record]:
-        namespace = self._site.client.namespace
-        found = await self._database.read(closed_runs.records_of, namespace, set(workflow_ids))
-        by_id = {record.id: record for record in chain(*found.values())}
-        return sorted(by_id.values(), key=lambda record: record.created_at)
+        records = await self._site.records_of(self._site.client.namespace, workflow_ids)
+        return sorted(records, key=lambda record: record.created_at)
 
     async def _descendants(self) -> list[Descendant]:
         """Return the descendants of every run of the workflow."""
@@ -182,10 +180,8 @@ class _Look:
         reviews = await self._database.read(closed_runs.reviews_of, ids)
         # A review that a person closed before this run did is about an earlier run.
         reviews = [r for r in reviews if r.is_open or r.opened_at >= self._run.closed_at]
-        left = [record for record in standing if record.id not in takers]
-        if unseen := [
-            r for r in left if not any(r.id in (review.effects or ids) for review in reviews)
-        ]:
+        seen = {id for review in reviews for id in review.effects or ids}
+        if unseen := [r for r in standing if r.id not in takers and r.id not in seen]:
             summary = abandonment.summary(
                 unseen, self._run.workflow_id, has_timed_out=findings.has_timed_out
             )
@@ -195,7 +191,7 @@ class _Look:
         by_id = {record.id: record for record in records}
         is_watched = WorkflowExecutionStatus.RUNNING in takers.values()
         for review in reviews:
-            covered = review.effects or [record.id for record in standing]
+            covered = set(review.effects or (record.id for record in standing))
             if not review.is_open or not any(record.id in covered for record in standing):
                 continue
             is_watched = True

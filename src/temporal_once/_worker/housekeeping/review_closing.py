@@ -16,7 +16,7 @@ from temporal_once._store.audit import progress
 from temporal_once._store.db.database import Connection
 from temporal_once._store.maintenance import closed_runs, due_records
 from temporal_once._store.maintenance.due_records import UnderReview
-from temporal_once._store.operations import definitions, held_calls, records
+from temporal_once._store.operations import definitions, held_calls
 from temporal_once._worker import executions
 from temporal_once._worker.executions import NotClosed
 from temporal_once._worker.housekeeping.task import Site, Task, each
@@ -66,14 +66,16 @@ class ReviewClosing(Task):
         database, workflow_id = self.site.database, record.workflow_id or ""
         reviews = await database.read(closed_runs.reviews_of, [record.id])
         if ids := [id for review in reviews if review.is_open for id in review.effects or ()]:
-            effects = await database.read(records.read, ids)
-            return not any(effect and effect.state in STANDING for effect in effects)
+            async for page in self.site.in_pages(ids):
+                if any(effect.state in STANDING for effect in page):
+                    return False
+            return True
         # Format 2 opened the review, so it lists no effects, and its run is not being watched.
-        found = await database.read(closed_runs.records_of, record.namespace, [workflow_id])
+        found = await self.site.records_of(record.namespace, [workflow_id])
         undoable = {policy.undoes for policy in policies.values()}
         return await _has_completed_heir(self.site, record) or not any(
             effect.state is State.SUCCEEDED and (effect.name in undoable or effect.id == record.id)
-            for effect in found.get(workflow_id, ())
+            for effect in found
         )
 
 

@@ -3,8 +3,9 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import ClassVar, Self, TypeVar
 
 from temporalio.client import Client
@@ -13,8 +14,11 @@ from temporalio.service import RPCError
 from temporal_once._guard.guard import Guard
 from temporal_once._guard.payloads import error_type
 from temporal_once._rules.duties import Duty, TaskKind
+from temporal_once._rules.operations.record import Record
 from temporal_once._rules.text import storable
-from temporal_once._store.db.database import Connection, Database
+from temporal_once._store.db.database import LONG_TIMEOUT, Connection, Database
+from temporal_once._store.maintenance import closed_runs
+from temporal_once._store.operations import records
 from temporal_once._store.store import SqlStore
 from temporal_once._worker.connected_server import ConnectedServer
 from temporal_once.errors import AuditRefused, ConfigurationError, StoreUnavailable
@@ -25,6 +29,7 @@ ROUND_SECONDS = 10.0
 DAILY = 86_400.0
 _SWEEPS_OF_GRACE = 3
 _LONGEST_ERROR = 500
+_RECORDS_PER_PAGE = 1_000
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,23 @@ class Site:
         start the workflow again.
         """
         return _SWEEPS_OF_GRACE * self.every
+
+    async def in_pages(self, ids: Sequence[str]) -> AsyncIterator[list[Record]]:
+        """Read the records that exist. One statement for them all would hold up the worker."""
+        for start in range(0, len(ids), _RECORDS_PER_PAGE):
+            page = await self.database.read(records.read, ids[start : start + _RECORDS_PER_PAGE])
+            yield [record for record in page if record]
+
+    async def records_of(self, namespace: str, workflow_ids: Collection[str]) -> list[Record]:
+        """Return the records that these workflows called, or were the last to send."""
+        # A workflow may have any number of operations, so only the task's deadline limits this.
+        found = await self.database.transact(
+            lambda connection: closed_runs.operations_of(connection, namespace, set(workflow_ids)),
+            writes=False,
+            timeout=LONG_TIMEOUT,
+        )
+        ids = list(dict.fromkeys(chain(*found.values())))
+        return [record async for page in self.in_pages(ids) for record in page]
 
     def pauses(self, longest: float) -> tuple[float, float]:
         """Return the shortest and the longest time for which a row is put off after a look."""
