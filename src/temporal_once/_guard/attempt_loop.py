@@ -59,11 +59,7 @@ class AttemptLoop(ABC):
 
     async def _loop(self, record: Record) -> Any:
         while True:
-            step = await self._admit(record)
-            if isinstance(step, Record) and step.state in UNANSWERED:
-                step = await self._ask(step)
-            if isinstance(step, Record) and self._must_verify():
-                step = await self._verify(step)
+            step = record if self._is_in_order(record) else await self._examine(record)
             if isinstance(step, Record):
                 if step.state not in _MAY_BE_SENT:
                     return await self._conclude(step)
@@ -72,6 +68,16 @@ class AttemptLoop(ABC):
                 return step.value
             record = step.record
 
+    def _is_in_order(self, record: Record) -> bool:
+        """Whether no step of `_examine` would have anything to do, as in a call without faults."""
+        return False
+
+    async def _examine(self, record: Record) -> _Step:
+        step = await self._admit(record)
+        if isinstance(step, Record) and step.state in UNANSWERED:
+            step = await self._ask(step)
+        return await self._verify(step) if isinstance(step, Record) else step
+
     @abstractmethod
     async def _admit(self, record: Record) -> _Step:
         """Check that this attempt may work on the record at all."""
@@ -79,9 +85,6 @@ class AttemptLoop(ABC):
     @abstractmethod
     async def _ask(self, record: Record) -> _Step:
         """Ask the provider about a send whose outcome is unknown."""
-
-    def _must_verify(self) -> bool:
-        return False
 
     async def _verify(self, record: Record) -> _Step:
         """Make sure that a restore of the database has not left the record out of date."""
@@ -225,6 +228,15 @@ class CallLoop(AttemptLoop):
 
     # The steps of the loop.
 
+    def _is_in_order(self, record: Record) -> bool:
+        return (
+            self._is_send
+            and self._stop_by == math.inf
+            and record.state not in UNANSWERED
+            and (not record.revision or self._request.is_stored_in(record))
+            and not self._runtime.restore_detector.is_wary()
+        )
+
     async def _admit(self, record: Record) -> _Step:
         request, attempt = self._request, self._attempt
         self._stop_by = math.inf
@@ -261,10 +273,9 @@ class CallLoop(AttemptLoop):
         found = await reconcile(self._runtime, request.guarded, record, may_send=self._may_send)
         return _Done(found) if found.record.state in UNANSWERED else _Again(found.record)
 
-    def _must_verify(self) -> bool:
-        return self._is_send and self._runtime.restore_detector.is_wary()
-
     async def _verify(self, record: Record) -> _Step:
+        if not (self._is_send and self._runtime.restore_detector.is_wary()):
+            return record
         verified = await self._admission.verify(self._request, record, self._attempt)
         return record if verified.revision == record.revision else _Again(verified)
 

@@ -44,7 +44,7 @@ def operation_id(name: str, fields: Sequence[str], values: Sequence[Any], scope:
                 "has no identity. Give it a value that stays the same across retries."
             )
         text += canonical(value)
-    encoded = text.encode(errors="surrogatepass")
+    encoded = text.encode("utf-8", "surrogatepass")
     if len(encoded) > MAX_KEY_BYTES or "\0" in text:
         raise InvalidRequest(
             f"The key of {name!r} is over {MAX_KEY_BYTES} bytes or holds a NUL character. "

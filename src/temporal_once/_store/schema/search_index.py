@@ -48,7 +48,7 @@ def hash_of(term: str) -> int:
 
 def hashes_of(name: str, key: str, workflow_id: str | None) -> set[int]:
     terms = name, workflow_id, *_values_of(key).values()
-    return {hash_of(term) for term in terms if term}
+    return set(map(hash_of, filter(None, terms)))
 
 
 def _quotient(number: ColumnElement[int], divisor: ColumnElement[int]) -> ColumnElement[int]:
