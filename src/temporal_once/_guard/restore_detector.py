@@ -127,7 +127,7 @@ class RestoreDetector:
 
     async def catch_up(self) -> None:
         """Run a check if the database may have been replaced, or its clock has just stepped."""
-        while self.checked_epoch != self._store.epoch or self._left_off_at is not None:
+        while self.is_behind() or self._left_off_at is not None:
             await self.check()
 
     async def check(self) -> None:

@@ -16,9 +16,9 @@ from temporal_once._store.inbox.subject_queries import (
 from temporal_once._store.queries import related, search
 from temporal_once._store.queries.operation_views import JournalEntry, journal_of, list_operations
 from temporal_once._store.reviews import shared_reviews
-from temporal_once._store.reviews.lifecycle import IS_UNSHARED, list_reviews
+from temporal_once._store.reviews.lifecycle import IS_UNSHARED, find_reviews, list_reviews
 from temporal_once._store.row_views import Finding, LogEntry, OperationView, Review, Subject
-from temporal_once._store.schema.tables import operations, reviews, waiters
+from temporal_once._store.schema.tables import operations, waiters
 
 _MOST_CANDIDATES = 1_000
 
@@ -87,7 +87,7 @@ def history_of(
     around = [r for key in keys for r in list_reviews(connection, **key._asdict())]
     ids = related.open_reviews_around(connection, [of], {of.id: keys}, covering)[of.id]
     if unread := [id for id in ids if id not in shared]:
-        shared |= {each.id: each for each in list_reviews(connection, reviews.c.id.in_(unread))}
+        shared |= find_reviews(connection, unread)
     around += [shared[id] for id in ids if id in shared]
     undo = list_operations(connection, operations.c.id == of.undo) if of.undo else []
     waiting = select(waiters.c.workflow_id).where(waiters.c.operation == of.id)
